@@ -1,0 +1,55 @@
+"""The name of every attribute that we put on a span or a resource."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+# On every span.
+CATEGORY = "steptime.category"
+PATH = "steptime.path"
+RUN_ID = "steptime.run_id"
+HOST_NS = "steptime.host_ns"
+
+# Where they apply.
+DEVICE_NS = "steptime.device_ns"
+HOST_FALLBACK = "steptime.host_fallback"
+PAUSE = "steptime.pause"
+SPANS_LEFT_OUT = "steptime.spans_left_out"
+
+# On steps.
+LOOP = "steptime.loop"
+STEP = "steptime.step"
+WARMUP = "steptime.warmup"
+COUNT = "steptime.count."
+UNCOUNTED = "steptime.uncounted"
+INTERRUPTED = "steptime.interrupted"
+PAUSED_NS = "steptime.paused_ns"
+GC_NS = "steptime.gc_ns"
+SLOW = "steptime.slow"
+
+# On the spans of `fastest`, `compile_backend` and the hang watch.
+CHOICE = "steptime.fastest.name"
+DECISION = "steptime.fastest.decision"
+BASELINE_NS = "steptime.fastest.baseline_ns"
+CANDIDATE_NS = "steptime.fastest.candidate_ns"
+OPERATORS = "steptime.compile.operators"
+STALLED_IN = "steptime.stall.path"
+STACKS = "steptime.stall.stacks"
+
+# On the resource, beside the standard names for service, host and process.
+RANK = "steptime.rank"
+LOCAL_RANK = "steptime.local_rank"
+WORLD_SIZE = "steptime.world_size"
+
+
+def join_path(names: Iterable[str]) -> str:
+    """Names joined by "/". A slash or backslash inside a name gets a backslash before it."""
+    return "/".join(name.replace("\\", "\\\\").replace("/", "\\/") for name in names)
+
+
+def split_path(path: str) -> tuple[str, ...]:
+    if "\\" not in path:
+        return tuple(path.split("/"))
+    names = re.findall(r"((?:\\.|[^\\/])*)/", path + "/", flags=re.DOTALL)
+    return tuple(re.sub(r"\\(.)", r"\1", name, flags=re.DOTALL) for name in names)

@@ -1,0 +1,100 @@
+"""Warnings that come once, and the one guard that keeps our errors out of the job."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from types import TracebackType
+
+logger = logging.getLogger("otel_steptime")
+
+_MAX_WARNINGS = 200
+_warned: set[object] = set()
+_deferred: list[StrictError] = []
+
+
+class StrictError(RuntimeError):
+    """What a warning becomes under STEPTIME_STRICT=1."""
+
+
+class OwnThread(threading.Thread):
+    """A thread of ours. It never keeps the process alive, and never calls CUDA."""
+
+    def __init__(self, job: str, target: Callable[[], object]) -> None:
+        super().__init__(name=f"steptime-{job}", target=target, daemon=True)
+
+
+def on_own_thread() -> bool:
+    return isinstance(threading.current_thread(), OwnThread)
+
+
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def warn(message: str, *, key: object = None, cause: BaseException | None = None) -> None:
+    """Log `message` once a run. Messages with the same `key` count as one."""
+    if is_on("STEPTIME_STRICT"):
+        error = StrictError(message)
+        error.__cause__ = cause
+        if not on_own_thread():
+            raise error
+        _deferred[:] = _deferred or [error]  # nobody would see it here: shutdown raises it
+    key = key or message
+    if key in _warned or len(_warned) >= _MAX_WARNINGS:
+        return
+    _warned.add(key)
+    details = cause if logger.isEnabledFor(logging.DEBUG) else None
+    try:  # noqa: SIM105
+        logger.warning("steptime: %s", message, exc_info=details)
+    except Exception:  # logging reports a closed stderr by writing to it
+        pass
+
+
+def forget_warnings() -> None:
+    _warned.clear()
+    _deferred.clear()
+
+
+def raise_deferred() -> None:
+    if _deferred:
+        raise _deferred.pop()
+
+
+class guard:  # noqa: N801
+    """Turns an exception in its block into one warning: "`what` failed"."""
+
+    __slots__ = ("_what",)
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if isinstance(error, StrictError) and not on_own_thread():
+            return False
+        warn(
+            f"{self._what} failed ({type(error).__name__}: {describe(error)}). The job goes on.",
+            key=self._what,
+            cause=error,
+        )
+        return True
+
+
+def describe(value: object) -> str:
+    """`str(value)` as valid Unicode, even where the value's `__str__` raises."""
+    try:
+        return str(value).encode("utf-8", "backslashreplace").decode()
+    except Exception:
+        return f"<{type(value).__name__}>"

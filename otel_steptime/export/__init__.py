@@ -1,0 +1,1 @@
+"""Turns ended sections into spans, and ships or stores them."""

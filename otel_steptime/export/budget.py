@@ -1,0 +1,56 @@
+"""Which traces are worth their cost."""
+
+from __future__ import annotations
+
+FIRST_TRACED = 100
+_SHARE = 0.005  # of the wall time, for routine traces; and as much again for unusual ones
+# One span made, encoded and sent. A constant, so that ranks and reruns choose alike.
+SPAN_COST_NS = 150_000
+_ALLOWANCE_SPANS = 4000
+_MEMORY = 32  # the averages follow about this many traces
+_SLOW_FACTOR = 2
+_SLOW_FLOOR_NS = 1_000_000
+
+
+class Budget:
+    """For one loop, or one top-level section."""
+
+    def __init__(self, every: int | None, destinations: int) -> None:
+        self.seen = 0
+        self._every = every
+        self._stride = every or 1
+        self._span_cost_ns = SPAN_COST_NS * max(1, destinations)
+        self._usual_ns = 0.0
+        self._usual_spans = 0.0
+        self._allowance = float(_ALLOWANCE_SPANS)
+
+    def is_routine(self, ordinal: int, number: int) -> bool:
+        """Whether the stride picks the trace: the loop's `ordinal`-th, which has this number."""
+        return number % self._stride == 0 or (self._every is None and ordinal < FIRST_TRACED)
+
+    def observe(self, time_ns: int, spans: int) -> bool:
+        """Learn from an ended trace. Returns whether it was unusually slow."""
+        usual = self._usual_ns
+        slow = self.seen >= 3 and time_ns > max(_SLOW_FACTOR * usual, usual + _SLOW_FLOOR_NS)
+        self.seen += 1
+        weight = 1 / min(self.seen, _MEMORY)
+        if slow:  # one spike must not hide the next
+            time_ns = int(_SLOW_FACTOR * usual) + _SLOW_FLOOR_NS
+        elif self.seen <= 10 and time_ns < usual / _SLOW_FACTOR:  # nor a slow first step
+            usual = time_ns
+        self._usual_ns = usual + (time_ns - usual) * weight
+        self._usual_spans += (spans - self._usual_spans) * weight
+        self._allowance = min(
+            _ALLOWANCE_SPANS, self._allowance + time_ns * _SHARE / self._span_cost_ns
+        )
+        if self._every is None and self.seen % 16 == 0:
+            needed = self._usual_spans * self._span_cost_ns / (_SHARE * max(self._usual_ns, 1))
+            self._stride = 1 << int(needed - 1e-9).bit_length()
+        return slow
+
+    def afford(self, spans: int) -> bool:
+        """Pay for a failed or slow trace from the allowance, if that reaches."""
+        if self._allowance < spans:
+            return False
+        self._allowance -= spans
+        return True

@@ -1,0 +1,109 @@
+"""The two kinds of place that spans go to: an exporter, or the user's own provider."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from otel_steptime import attributes as names
+from otel_steptime.export import exporter_quirks
+from otel_steptime.export.spans import Parcel, SpanMaker
+from otel_steptime.summary.totals import Identity
+
+_NO_ANSWER = "it does not take them fast enough"
+
+
+def default_service_name() -> str:
+    """From the standard variables, else the script's name."""
+    named = OTELResourceDetector().detect().attributes.get("service.name")
+    script = Path(sys.argv[0] if sys.argv else "").stem
+    return str(named or (script if script[:1].isalnum() else "python"))
+
+
+class ExporterDestination:
+    def __init__(
+        self, exporter: SpanExporter, name: str, epoch_ns: int, identity: Callable[[], Identity]
+    ) -> None:
+        self.name = name
+        self._exporter = exporter
+        self._epoch_ns = epoch_ns
+        self._identity = identity
+        self._collector = _Collector()
+        self._reason: str | None = None
+        self._environment = Resource.create()  # now: it uses a thread pool, which exit forbids
+        self._renew()
+        exporter_quirks.keep_off_global_random()
+
+    def _renew(self) -> None:
+        self._made_for = identity = self._identity()
+        ours = {
+            "service.name": identity.service,
+            "process.pid": os.getpid(),
+            names.RUN_ID: identity.run_id,
+            names.RANK: identity.rank,
+            names.LOCAL_RANK: identity.local_rank,
+            names.WORLD_SIZE: identity.world_size,
+        }
+        resource = Resource({"host.name": identity.host or ""}).merge(self._environment)
+        resource = resource.merge(Resource({k: v for k, v in ours.items() if v is not None}))
+        provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        provider.add_span_processor(self._collector)
+        self._maker = SpanMaker(provider, self._epoch_ns, self._identity)
+
+    def send(self, parcels: list[Parcel]) -> tuple[int, int]:
+        if self._made_for != self._identity():  # the process group has come up since
+            self._renew()
+        spans = self._collector.spans = []
+        for parcel in parcels:
+            self._maker.make(parcel)
+        unsampled = sum(len(parcel.records) for parcel in parcels) - len(spans)
+        with exporter_quirks.logs_to(self._note_reason):
+            taken = not spans or self._exporter.export(spans) is SpanExportResult.SUCCESS
+        self._reason = None if taken else self._reason or "the exporter reported a failure"
+        self._collector.spans = []
+        return len(spans) * taken, unsampled
+
+    def _note_reason(self, message: str) -> None:
+        self._reason = self._reason or message
+
+    def trouble(self) -> str:
+        return self._reason or _NO_ANSWER
+
+    def close(self) -> None:
+        self._exporter.shutdown()
+
+
+class ProviderDestination:
+    name = "the tracer provider"
+
+    def __init__(
+        self, provider: TracerProvider, epoch_ns: int, identity: Callable[[], Identity]
+    ) -> None:
+        self._provider = provider
+        self._maker = SpanMaker(provider, epoch_ns, identity)
+        exporter_quirks.keep_off_global_random()
+
+    def send(self, parcels: list[Parcel]) -> tuple[int, int]:
+        sampled = sum(self._maker.make(parcel) for parcel in parcels)
+        return sampled, sum(len(parcel.records) for parcel in parcels) - sampled
+
+    def trouble(self) -> str:
+        return _NO_ANSWER
+
+    def close(self) -> None:
+        self._provider.force_flush()  # it is the user's to shut down
+
+
+class _Collector(SpanProcessor):
+    def __init__(self) -> None:
+        self.spans: list[ReadableSpan] = []
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if span.context is not None and span.context.trace_flags.sampled:
+            self.spans.append(span)

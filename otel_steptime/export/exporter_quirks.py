@@ -1,0 +1,53 @@
+"""Two things that the official OTLP exporters do to a job, and that no public setting turns off.
+
+This is the only place that reaches into OpenTelemetry's modules. Both have a test.
+"""
+
+from __future__ import annotations
+
+import logging
+import random
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_PREFIX = "opentelemetry.exporter.otlp."
+_LOGGERS = ("proto.http.trace_exporter", "proto.grpc.exporter", "common.http")
+_listening = threading.local()
+
+
+def keep_off_global_random() -> None:
+    """They draw their retry jitter from the global `random`, which shifts a seeded job's draws."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_PREFIX) and vars(module).get("random") is random:
+            vars(module)["random"] = random.Random()
+
+
+@contextmanager
+def logs_to(listener: Callable[[str], None]) -> Iterator[None]:
+    """They log every retry. Take this thread's lines from the job's log, for one warning."""
+    for name in _LOGGERS:
+        logging.getLogger(_PREFIX + name).addFilter(_divert)
+    _listening.listener = listener
+    try:
+        yield
+    finally:
+        _listening.listener = None
+
+
+def _divert(record: logging.LogRecord) -> bool:
+    listener = getattr(_listening, "listener", None)
+    if listener is not None:
+        listener(_gist(record.getMessage()))
+    return listener is None
+
+
+def _gist(message: str) -> str:
+    known = re.search(
+        r"Connection refused|certificate verify failed|Failed to resolve|(Read |Connect )timed out",
+        message,
+    )
+    gist = known[0] if known else re.sub(r",? retrying in [\d.]+s", "", message)
+    return gist[:200].rstrip(". ")

@@ -1,0 +1,1 @@
+"""Which rank this is, and how the ranks meet, with no collective."""

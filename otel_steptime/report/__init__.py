@@ -1,0 +1,1 @@
+"""Renderers. They read the summary model and nothing else."""

@@ -1,0 +1,316 @@
+"""The report as titles, tables and sentences of plain text, for every format to lay out."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import TypeVar
+from urllib.parse import quote, urlencode
+
+from otel_steptime.summary.model import Loop, SectionRow, StepPart, Summary, Times
+from otel_steptime.summary.totals import Path
+from otel_steptime.summary.units import duration, percent, rate
+
+Item = TypeVar("Item", SectionRow, StepPart)
+_MAX_SIBLINGS = 24
+_MAX_ROWS = 200
+_MAX_CATEGORY_ROWS = 20
+_MAX_LOOPS = 8
+_OVERLAP = " *"
+_TIMING = {
+    "events": "CUDA events",
+    "sync": "CUDA sync",
+    "device": "device time",
+    "host": "host clock",
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    cells: Sequence[str]
+    share: float | None = None
+    category: str | None = None
+    branches: tuple[bool, ...] = ()  # for each level of a tree: whether more siblings follow
+    minor: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: Sequence[str]
+    lines: Sequence[Line]
+    labels: int = 1  # how many of the first columns hold words
+
+
+@dataclass(frozen=True)
+class Block:
+    title: str = ""
+    subtitle: str = ""
+    tables: Sequence[Table] = ()
+    notes: Sequence[str] = field(default=())
+
+
+def nothing_recorded(summary: Summary) -> str:
+    advice = " ".join(summary.run.notes) or "Use st.steps() or st.section()."
+    return f"steptime: nothing was recorded. {printable(advice)}"
+
+
+def headline(summary: Summary) -> tuple[str, str]:
+    run = summary.run
+    facts = [f"{duration(run.wall_s)} wall", _TIMING.get(run.timing, run.timing)]
+    if summary.ranks:
+        facts.append(f"{run.world_size:,} ranks")
+    elif run.world_size > 1:
+        facts.append(f"rank {run.rank} of {run.world_size}")
+    if not run.finished:
+        facts[0] += " so far"
+    if run.id:
+        facts.append(f"run {run.id}")
+    return run.service or "run", ", ".join(facts)
+
+
+def blocks(summary: Summary) -> list[Block]:
+    loops = list(summary.loops.items())
+    result = [_tree(summary)]
+    result += [_loop(name, loop, summary) for name, loop in loops[:_MAX_LOOPS]]
+    if len(loops) > _MAX_LOOPS:
+        result.append(Block(notes=[f"{len(loops) - _MAX_LOOPS:,} more loops are in the JSON."]))
+    if summary.ranks:
+        result.append(_ranks(summary))
+    result.append(_categories(summary))
+    if notes := list(_notes(summary)):
+        result.append(Block(notes=notes))
+    return result
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _walk(
+    items: Sequence[Item],
+    top: Path,
+    size: Callable[[Item], float],
+    line: Callable[[Item], Line],
+    rest: Callable[[str, float], Line],
+    other: Callable[[Item | None], float | None],
+) -> list[Line]:
+    """A tree's lines. A level too wide for a screen shows its largest, and sums the others."""
+    children: defaultdict[Path, list[Item]] = defaultdict(list)
+    for item in items:
+        children[item.path[:-1]].append(item)
+    lines: list[Line] = []
+
+    def level(parent: Item | None, branches: tuple[bool, ...]) -> None:
+        siblings = children[parent.path if parent else top]
+        room = _MAX_SIBLINGS if len(lines) < _MAX_ROWS else 0
+        largest = {item.path for item in sorted(siblings, key=size, reverse=True)[:room]}
+        entries: list[tuple[Line, Item | None]] = [
+            (line(item), item) for item in siblings if item.path in largest
+        ]
+        if hidden := [size(item) for item in siblings if item.path not in largest]:
+            entries.append((rest(f"({len(hidden):,} more)", sum(hidden)), None))
+        if siblings and (own := other(parent)) is not None:
+            entries.append((rest("Other", own), None))
+        for index, (entry, item) in enumerate(entries):
+            below = (*branches, index < len(entries) - 1) if parent else ()
+            lines.append(Line(entry.cells, entry.share, entry.category, below, entry.minor))
+            if item is not None:
+                level(item, below)
+
+    level(None, ())
+    return lines
+
+
+def _tree(summary: Summary) -> Block:
+    run = summary.run
+
+    def line(row: SectionRow) -> Line:
+        name = row.path[-1] + _OVERLAP * row.overlapping
+        name += f" ({row.errors:,} failed)" if row.errors else ""
+        times = map(duration, (row.total_s, row.p50_s, row.p95_s))
+        return Line([name, f"{row.count:,}", *times, percent(row.share)], row.share, row.category)
+
+    def rest(name: str, seconds: float) -> Line:
+        share = seconds / run.total_s if run.total_s else None
+        return Line([name, "", duration(seconds), "", "", percent(share)], share, minor=True)
+
+    lines = _walk(
+        summary.sections,
+        (),
+        lambda row: row.total_s,
+        line,
+        rest,
+        lambda row: row.self_s if row else None,
+    )
+    lines.append(
+        Line(["Total" + _OVERLAP * run.overlapping, "", duration(run.total_s), "", "", ""])
+    )
+    lines.append(Line(["Outside sections", "", duration(run.outside_s), "", "", ""], minor=True))
+    notes = []
+    if run.overlapping or any(row.overlapping for row in summary.sections):
+        notes.append("* The sections under it overlap in time, and may add up to more.")
+    subtitle = f"summed over {len(summary.ranks):,} ranks" if summary.ranks else "whole run"
+    table = Table(["Section", "Calls", "Total", "Median", "p95", "% total"], lines)
+    return Block("Sections", subtitle, [table], notes)
+
+
+def _loop(name: str, loop: Loop, summary: Summary) -> Block:
+    left_out = {
+        "warm-up": loop.warmup_steps,
+        "failed": loop.failed_steps,
+        "interrupted": loop.interrupted_steps,
+    }
+    reasons = ", ".join(f"{count:,} {why}" for why, count in left_out.items() if count)
+    subtitle = _plural(loop.steps, "step") + (f", {loop.steady_steps:,} steady" * bool(reasons))
+    subtitle += f" ({reasons})" * bool(reasons)
+    overall = ", ".join(
+        f"{rate(value)} {unit}/s" for unit, value in loop.overall_throughput.items() if value
+    )
+    notes = []
+    if not loop.steady_steps:
+        hint = " Run longer, or lower warmup_steps." if loop.warmup_steps else ""
+        notes.append(f"No steady figures: no step is left without those.{hint}")
+    if loop.data_share is not None:
+        notes.append(f"Data share: {percent(loop.data_share)} of the step is the wait for data.")
+    if overall and (name == summary.run.main_loop or not loop.steady_steps):
+        notes.append(f"Overall (by wall time): {overall}.")
+    tables = [_figures(loop), _split(loop)] if loop.steady_steps else []
+    return Block(f"Loop {name}", subtitle, [table for table in tables if table.lines], notes)
+
+
+def _figures(loop: Loop) -> Table:
+    def times(label: str, t: Times) -> Line:
+        return Line([label, *map(duration, (t.mean, t.min, t.p50, t.p95, t.p99, t.max))])
+
+    lines = [times("Step time", loop.step_s)]
+    if loop.data_s.mean is not None:
+        lines.append(times("Data wait", loop.data_s))
+    for unit, rates in loop.throughput.items():
+        lines.append(
+            Line([f"{unit}/s", rate(rates.mean), rate(rates.min), "", "", "", rate(rates.max)])
+        )
+    return Table(["Steady", "Mean", "Min", "Median", "p95", "p99", "Max"], lines)
+
+
+def _split(loop: Loop) -> Table:
+    step_s = loop.step_s.mean
+
+    def line(part: StepPart) -> Line:
+        cells = [part.path[-1], duration(part.mean_s), duration(part.p50_s), percent(part.share)]
+        return Line(cells, part.share, part.category)
+
+    def rest(name: str, seconds: float) -> Line:
+        share = seconds / step_s if step_s else None
+        return Line([name, duration(seconds), "", percent(share)], share, minor=True)
+
+    def other(part: StepPart | None) -> float | None:
+        if part is None:
+            return loop.other_s
+        inside = sum(each.mean_s for each in loop.sections if each.path[:-1] == part.path)
+        return max(0.0, part.mean_s - inside)
+
+    lines = _walk(loop.sections, loop.path, lambda part: part.mean_s, line, rest, other)
+    return Table(["Steady step", "Mean", "Median", "% step"], lines)
+
+
+def _categories(summary: Summary) -> Block:
+    rows = summary.categories
+    lines = [
+        Line(
+            [
+                row.category,
+                row.name,
+                duration(row.total_s),
+                percent(row.share_of_category),
+                percent(row.share_of_total),
+            ],
+            row.share_of_total,
+            row.category,
+        )
+        for row in rows[:_MAX_CATEGORY_ROWS]
+    ]
+    if hidden := rows[_MAX_CATEGORY_ROWS:]:
+        spent, share = sum(r.total_s for r in hidden), sum(r.share_of_total or 0 for r in hidden)
+        cells = ["", f"({len(hidden):,} more)", duration(spent), "", percent(share)]
+        lines.append(Line(cells, share, minor=True))
+    table = Table(["Category", "Name", "Time", "% category", "% total"], lines, labels=2)
+    return Block("Categories", "self time, largest first", [table])
+
+
+def _ranks(summary: Summary) -> Block:
+    columns: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
+    for row in summary.ranks:
+        if row.step_s is not None:
+            columns["whole step"].append((row.step_s, row.rank))
+        for path, seconds in row.sections.items():
+            columns[path].append((seconds, row.rank))
+    lines = []
+    for path, times in list(columns.items())[:_MAX_SIBLINGS]:
+        (low, fastest), (high, slowest) = min(times), max(times)
+        middle = duration(median(seconds for seconds, _ in times))
+        lines.append(
+            Line([path, duration(low), str(fastest), middle, duration(high), str(slowest)])
+        )
+    table = Table(["Mean a step", "Fastest", "on rank", "Median", "Slowest", "on rank"], lines)
+    return Block("Ranks", f"steady steps of {summary.run.main_loop}", [table] if lines else [])
+
+
+def _notes(summary: Summary) -> Iterator[str]:
+    yield from summary.run.notes
+    if fallbacks := summary.run.host_fallbacks:
+        counts = ", ".join(f"{count:,} ({reason})" for reason, count in fallbacks.items())
+        yield f"Sections timed by the host's clock, not the device's: {counts}."
+    if compiles := summary.compiles:
+        yield (
+            f"torch.compile: {_plural(compiles.graphs, 'graph')} with "
+            f"{_plural(compiles.operators, 'operator')}, compiled in {duration(compiles.total_s)}."
+        )
+    for choice in summary.choices:
+        yield (
+            f"{choice.name} chose the {choice.decision}: baseline {duration(choice.baseline_s)}, "
+            f"candidate {duration(choice.candidate_s)} a call."
+        )
+
+
+def traces_line(summary: Summary) -> str | None:
+    export = summary.export
+    if export is None:
+        return None
+    if export.destination is None:
+        return "Traces: none sent. Set OTEL_EXPORTER_OTLP_ENDPOINT to see the steps in Jaeger."
+    traced = export.sent + export.dropped + export.pending
+    share = percent(traced / (traced + export.not_traced)) if traced else "0%"
+    line = f"Traces: {_plural(export.sent, 'span')} sent to {export.destination}"
+    line += f", {export.dropped:,} lost" if export.dropped else ""
+    line += f", {export.pending:,} on the way" if export.pending else ""
+    return f"{line} ({share} traced)."
+
+
+def jaeger_links(summary: Summary, ui_url: str, since_us: int, until_us: int) -> list[str]:
+    run, base = summary.run, ui_url.rstrip("/")
+    query = {
+        "service": run.service,
+        "tags": json.dumps({"steptime.run_id": run.id}, separators=(",", ":")),
+        "limit": 200,
+        "lookback": "custom",
+        "start": since_us,
+        "end": until_us,
+    }
+    links = [f"This run: {base}/search?{urlencode(query, quote_via=quote)}"]
+    slowest = summary.loops[run.main_loop].slowest if run.main_loop else ()
+    for step in slowest:
+        if step.trace_id:
+            label = "Slowest step" if step is slowest[0] else "Slowest traced step"
+            links.append(f"{label} ({step.step}): {base}/trace/{step.trace_id}")
+            break
+    return links
+
+
+def printable(text: str) -> str:
+    """As typed, but for what would move a terminal's cursor or break a line."""
+    return "".join(
+        each if each.isprintable() or each == "\u200d" else repr(each)[1:-1] for each in text
+    )

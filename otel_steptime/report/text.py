@@ -1,0 +1,158 @@
+"""The report for a terminal, with colour and bars, or for a log, as plain aligned text."""
+
+from __future__ import annotations
+
+import html
+import io
+import os
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from otel_steptime.report import tables
+from otel_steptime.summary.model import Summary
+
+_WIDTH = 80
+_MAX_WIDTH = 100
+_MAX_INDENT = 6
+_MAX_BAR = 20
+_COLOURS = {"data": "yellow", "compute": "cyan", "other": "white", "compile": "magenta"}
+_MORE_COLOURS = ("green", "magenta", "blue", "red")
+
+
+@dataclass(frozen=True)
+class Style:
+    terminal: bool = False
+    encoding: str = "utf-8"
+    width: int = _WIDTH
+
+    @staticmethod
+    def of(stream: IO[str]) -> Style:
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        if not stream.isatty() or os.environ.get("TERM") == "dumb":
+            return Style(encoding=encoding)
+        width = shutil.get_terminal_size().columns
+        return Style(True, encoding, max(_WIDTH, min(width, _MAX_WIDTH)))
+
+    @property
+    def drawing(self) -> bool:
+        # Python writes UTF-8 even in the C locale, where the terminal may not read it.
+        locale = os.environ.get("LC_ALL") or os.environ.get("LC_CTYPE") or os.environ.get("LANG")
+        return (
+            self.terminal
+            and self.encoding.lower().startswith("utf")
+            and locale not in ("C", "POSIX")
+        )
+
+    def text(self, words: str, style: str = "") -> Text:
+        words = tables.printable(words if self.drawing else words.replace(" µs", " us"))
+        return Text(words.encode(self.encoding, "backslashreplace").decode(self.encoding), style)
+
+
+def render(summary: Summary, style: Style = Style(), *, traces: bool = True) -> str:
+    if not summary.sections:
+        return tables.nothing_recorded(summary)
+    name, facts = tables.headline(summary)
+    title = Text.assemble(("steptime ", "bold cyan"), style.text(name, "bold"), "  ")
+    parts: list[RenderableType] = [title + style.text(facts, "dim")]
+    parts += layout(tables.blocks(summary), style)
+    if summary.findings:
+        parts += ["", Text("Findings", "bold")]
+        findings = Table.grid(padding=(0, 2))
+        findings.add_column(no_wrap=True)
+        findings.add_column(overflow="fold")
+        for finding in summary.findings:
+            findings.add_row(style.text(finding.kind, "bold yellow"), style.text(finding.message))
+        parts.append(Padding(findings, (0, 0, 0, 2), expand=False))
+    body = show(parts, style)
+    line = tables.traces_line(summary) if traces else None
+    return f"{body}\n\n{style.text(line).plain}" if line else body
+
+
+def render_for_notebook(summary: Summary) -> str:
+    return f'<pre style="line-height:1.3">{html.escape(render(summary))}</pre>'
+
+
+def show(parts: Iterable[RenderableType], style: Style) -> str:
+    buffer = io.StringIO()
+    console = Console(
+        file=buffer,
+        width=style.width,
+        force_terminal=style.terminal,
+        force_jupyter=False,
+        color_system="standard" if style.terminal else None,
+    )
+    for part in parts:
+        console.print(part)
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def layout(blocks: Iterable[tables.Block], style: Style) -> Iterator[RenderableType]:
+    for block in blocks:
+        yield ""
+        if block.title:
+            yield Text("  ").join(
+                [style.text(block.title, "bold"), style.text(block.subtitle, "dim")]
+            )
+        for index, table in enumerate(block.tables):
+            if index:
+                yield ""
+            yield Padding(_table(table, style), (0, 0, 0, 2), expand=False)
+        for note in block.notes:
+            yield Padding(style.text(note), (0, 0, 0, 2 if block.title else 0), expand=False)
+
+
+def _table(table: tables.Table, style: Style) -> Table:
+    rows = [
+        [style.text(cell, "dim" if line.minor else "") for cell in line.cells]
+        for line in table.lines
+    ]
+    for row, line in zip(rows, table.lines, strict=True):
+        row[0] = Text.assemble((_branches(line.branches, style), "dim"), row[0])
+    widths = [
+        max(cell_len(heading), *(row[index].cell_len for row in rows))
+        for index, heading in enumerate(table.columns)
+    ]
+    widths[0] = max(widths[0], 16 if table.labels == 1 else 0)
+    widths[table.labels :] = [max(width, 7) for width in widths[table.labels :]]
+    spare = style.width - 2 - sum(widths) - 2 * (len(widths) - 1)
+    for _ in range(-spare):  # long names wrap; a figure never does
+        widest = max(range(table.labels), key=widths.__getitem__)
+        widths[widest] = max(4, widths[widest] - 1)
+    bar = min(spare - 2, _MAX_BAR) if style.drawing else 0
+
+    grid = Table.grid(padding=(0, 2))
+    for index, width in enumerate(widths):
+        grid.add_column(
+            width=width, overflow="fold", justify="left" if index < table.labels else "right"
+        )
+    grid.add_row(*(style.text(heading, "underline") for heading in table.columns))
+    for row, line in zip(rows, table.lines, strict=True):
+        grid.add_row(*row, *([_bar(line, bar)] if bar >= 6 and line.share else []))
+    return grid
+
+
+def _branches(branches: tuple[bool, ...], style: Style) -> str:
+    if not branches:
+        return ""
+    deep = f"{len(branches)}> " if len(branches) > _MAX_INDENT else ""
+    branches = branches[-_MAX_INDENT:]
+    if not style.drawing:
+        return "  " * len(branches) + deep
+    above = "".join("│ " if more else "  " for more in branches[:-1])
+    return above + ("├ " if branches[-1] else "└ ") + deep
+
+
+def _bar(line: tables.Line, width: int) -> Text:
+    whole, half = divmod(round(min(line.share or 0, 1) * width * 2), 2)
+    category = line.category or "other"
+    colour = _COLOURS.get(category) or _MORE_COLOURS[zlib.crc32(category.encode()) % 4]
+    return Text("━" * whole + "╸" * half, "dim" if line.minor else colour)

@@ -1,0 +1,36 @@
+"""A process's totals as JSON text, for the run folder and for the ranks' store."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+
+from otel_steptime.summary import codec
+from otel_steptime.summary.totals import Totals
+
+FORMAT = 1
+
+
+def totals_to_json(totals: Totals) -> str:
+    if totals.identity.rank:  # the job's history is rank 0's
+        loops = [
+            dataclasses.replace(
+                loop,
+                history=[],
+                slowest=[dataclasses.replace(step, timeline=[]) for step in loop.slowest[:8]],
+            )
+            for loop in totals.loops
+        ]
+        totals = dataclasses.replace(totals, loops=loops)
+    return json.dumps({"format": FORMAT, "totals": codec.dump(totals)}, separators=(",", ":"))
+
+
+def totals_from_json(text: str | bytes) -> Totals:
+    try:
+        data = json.loads(text)
+        version, totals = data["format"], data["totals"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise codec.MalformedError("it is not a totals file") from None
+    if version != FORMAT:
+        raise codec.MalformedError(f"its format is {version!r}, and this version reads {FORMAT}")
+    return codec.load(Totals, totals)

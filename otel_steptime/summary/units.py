@@ -1,0 +1,32 @@
+"""How numbers are written, in findings and reports alike. Unknown is a dash."""
+
+from __future__ import annotations
+
+UNKNOWN = "-"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    size = abs(seconds)
+    if size == 0:
+        return "0 s"
+    if size < 0.99995e-3:
+        return f"{seconds * 1e6:.1f} µs"
+    if size < 0.99995:
+        return f"{seconds * 1e3:.1f} ms"
+    if size < 999.995:
+        return f"{seconds:.2f} s"
+    return f"{seconds / 60:.1f} min" if size < 7200 else f"{seconds / 3600:.2f} h"
+
+
+def percent(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:.1%}"
+
+
+def rate(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    if value >= 1e9 or 0 < value < 0.1:
+        return f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 1e4 else f"{value:,.1f}" if value >= 100 else f"{value:.2f}"

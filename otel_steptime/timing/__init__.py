@@ -1,0 +1,1 @@
+"""Records what happened: sections, steps, clocks and devices. Knows no report."""

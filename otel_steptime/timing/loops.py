@@ -1,0 +1,237 @@
+"""Ways to turn a loop into steps: by wrapping its loader, or by marking where steps end."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from typing import Any, Generic, TypeVar
+
+from otel_steptime.diagnostics import describe
+from otel_steptime.timing import current, values
+from otel_steptime.timing.callsite import CallSite
+from otel_steptime.timing.device import Boundary
+from otel_steptime.timing.recorder import LoopState, Recorder
+from otel_steptime.timing.section import Section
+from otel_steptime.timing.step import OpenEndedStep, Step, open_steps
+from otel_steptime.timing.torch_state import compiling
+
+T = TypeVar("T")
+EMPTY: Any = object()
+
+
+def steps(
+    iterable: Iterable[T],
+    name: str = "train",
+    *,
+    accumulate: int = 1,
+    start: int | None = None,
+    pause: bool = True,
+    **counts: Any,
+) -> Steps[T]:
+    """Make each `accumulate` items one step. The wait for an item is the section "data".
+
+    A count is a number for each item, or a function of it. `samples` is by default the length of
+    the item's first tensor. Step numbers begin at 0 or `start`, and go on across epochs.
+    """
+    accumulate = _whole("accumulate", accumulate, 1)
+    start = None if start is None else _whole("start", start, 0)
+    return Steps(iterable, name, accumulate, start, pause, counts)
+
+
+def fetches(iterable: Iterable[T]) -> Fetches[T]:
+    """Time only the wait for each item, as the section "data". It goes with `mark_step`."""
+    return Fetches(iterable)
+
+
+def mark_step(name: str = "train", **counts: Any) -> None:
+    """End one step of the loop `name`, which did `counts`, and begin the next.
+
+    The first call only starts the clock, and the time after the last is no step.
+    """
+    if compiling() or (recorder := current.get()) is None:
+        return
+    for step in open_steps(recorder):
+        if isinstance(step, _MarkedStep) and step._name == name:
+            step.add_counts(counts)
+            step.finish()
+            break
+    _MarkedStep(name).begin()
+
+
+class _MarkedStep(OpenEndedStep):
+    pass
+
+
+def _whole(argument: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{argument} must be a whole number, {least} or more, got {value!r}")
+    return operator.index(value)
+
+
+class Source(Generic[T]):
+    """One pass over an iterable. The first fetch pays for `iter()`."""
+
+    def __init__(self, iterable: Iterable[T]) -> None:
+        self._iterable = iterable
+        self._iterator: Iterator[T] | None = None
+
+    def take(self) -> T:
+        """The next item, or EMPTY."""
+        if self._iterator is None:
+            self._iterator = iter(self._iterable)
+        item: T = next(self._iterator, EMPTY)
+        return item
+
+    def fetch(self, recorder: Recorder, at: Boundary | None = None) -> T:
+        """`take`, timed."""
+        inside = recorder.innermost()
+        if inside is not None and inside.node.name == "data":
+            return self.take()
+        facts = inside.enclosing_step if inside else None
+        loop = facts.loop if facts else "train"
+        recorder.listener.fetching(loop, done=False)
+        wait = Section("data")
+        wait = wait.__enter__() if at is None else wait.begin(at)
+        try:
+            item = self.take()
+        except BaseException as error:
+            wait.finish(error)
+            raise
+        if item is EMPTY:
+            wait.discard()
+        else:
+            wait.__exit__(None, None, None)
+            recorder.listener.fetching(loop, done=True)
+        return item
+
+
+class Fetches(Generic[T]):
+    """Stands in for a loader: it has its length and attributes, and can be iterated again."""
+
+    def __init__(self, iterable: Iterable[T]) -> None:
+        self._iterable = iterable
+
+    def __len__(self) -> int:
+        return len(self._iterable)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True  # or else `len` is asked, which a generator lacks
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._iterable, name)
+
+    def __iter__(self) -> Iterator[T]:
+        source = Source(self._iterable)
+        while True:
+            recorder = current.get()
+            item = source.take() if recorder is None else source.fetch(recorder)
+            if item is EMPTY:
+                return
+            yield item
+            del item  # the job may have freed the batch to make room for the next
+
+
+class Steps(Fetches[T]):
+    def __init__(
+        self,
+        iterable: Iterable[T],
+        name: str,
+        accumulate: int,
+        start: int | None,
+        pause: bool,
+        counts: Mapping[str, Any],
+    ) -> None:
+        super().__init__(iterable)
+        self._name = name
+        self._accumulate = accumulate
+        self._start = start
+        self._pause = pause
+        self._counts = counts
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._iterable) if compiling() or current.disabled else self._pass()
+
+    def _pass(self) -> Generator[T, None, None]:
+        source = Source(self._iterable)
+        site = CallSite(sys._getframe().f_back)
+        step: _LoopStep | None = None
+        length: int | None = None
+        taken = 0
+        try:
+            while True:
+                recorder = current.get()
+                if step is not None and (taken % self._accumulate == 0 or recorder is None):
+                    step.finish()
+                    step = None
+                if recorder is None:
+                    item = source.take()
+                elif step is None:
+                    step = _LoopStep(self, self._first_number(recorder), site).begin()
+                    length = step.facts.length = length if taken else self._last_number(step)
+                    item = source.fetch(recorder, step.noted().began)
+                else:
+                    item = source.fetch(recorder)
+                if item is EMPTY:
+                    break
+                taken += 1
+                if step is not None:
+                    step.confirmed = True
+                    self._count(step, item)
+                holder = [item]
+                del item  # the job may free the batch before the step ends
+                yield holder.pop()
+        except BaseException as error:
+            if step is not None and step.is_recording():
+                step.finish(error)
+            raise
+        if step is not None and step.confirmed:
+            step.finish()
+        elif step is not None:
+            step.discard()
+
+    def _first_number(self, recorder: Recorder) -> int | None:
+        """`start`, the first time that the loop is given it: a later epoch goes on from there."""
+        if self._start is None:
+            return None
+        state = recorder.loops.setdefault(describe(self._name), LoopState())
+        if state.start == self._start:
+            return None
+        state.start = self._start
+        return self._start
+
+    def _last_number(self, first: Step) -> int | None:
+        try:
+            size = len(self._iterable) if isinstance(self._iterable, Sized) else None
+        except Exception:  # a DataLoader over a stream has a `__len__` that raises
+            return None
+        return None if size is None else first.facts.number - (-size // self._accumulate)
+
+    def _count(self, step: Step, item: object) -> None:
+        for unit, amount in self._counts.items():
+            try:
+                value = amount(item) if callable(amount) else amount
+            except Exception as error:
+                problem = f"raised {type(error).__name__}: {describe(error)}"
+                values.spoil_count(step.facts, unit, problem)
+            else:
+                step.add_counts({unit: value})
+        if "samples" not in self._counts:
+            step.guess_samples(values.batch_size(item))
+
+
+class _LoopStep(OpenEndedStep):
+    def __init__(self, loop: Steps[Any], number: int | None, site: CallSite) -> None:
+        super().__init__(loop._name, number, None, loop._pause)
+        self._loader_id = id(loop._iterable)  # a reference would keep its workers alive
+        self._site = site
+
+    def gives_way_to(self, later: Step) -> bool:
+        same_loader = isinstance(later, _LoopStep) and later._loader_id == self._loader_id
+        return same_loader or not self._site.is_looping()
+
+    def finish(self, error: BaseException | None = None, at: Boundary | None = None) -> None:
+        self._cut_short = True  # the loop ends its step whether or not something else already has
+        super().finish(error, at)

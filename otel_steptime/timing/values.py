@@ -1,0 +1,125 @@
+"""Makes users' counts and attributes into plain values, or says once why it cannot."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from otel_steptime.diagnostics import describe, warn
+from otel_steptime.timing.cuda import CudaDownload
+from otel_steptime.timing.record import Notes, StepFacts
+from otel_steptime.timing.torch_state import is_tensor
+
+RESERVED_UNITS = ("steps", "category")
+_INT64 = range(-(2**63), 2**63)
+_BATCH_DEPTH = 8
+
+
+def add_count(notes: Notes, facts: StepFacts, unit: str, value: object) -> None:
+    if unit in RESERVED_UNITS:
+        warn(f"{unit!r} is reserved and cannot be a count's name: it is ignored.")
+    elif type(value) is int and 0 <= value < _INT64.stop:
+        facts.counts[unit] = facts.counts.get(unit, 0) + value
+    else:
+        _unwrap(notes, value, functools.partial(_add_number, facts, unit))
+
+
+def _add_number(facts: StepFacts, unit: str, value: Any) -> None:
+    if isinstance(value, numbers.Real) and not value < 0 and value < sys.float_info.max:
+        amount = int(value) if isinstance(value, int) and value in _INT64 else float(value)
+        facts.counts[unit] = facts.counts.get(unit, 0) + amount
+    else:
+        spoil_count(facts, unit, f"must be one finite number, 0 or more, got {_brief(value)}")
+
+
+def spoil_count(facts: StepFacts, unit: str, problem: str) -> None:
+    facts.uncounted |= {unit}
+    warn(
+        f"the count {unit!r} {problem}. Such steps are left out of {unit}/s.",
+        key=("count", unit),
+    )
+
+
+def set_attributes(notes: Notes, attributes: object) -> None:
+    if notes.attributes is None:
+        notes.attributes = {}
+    copy_attributes(notes, attributes, notes.attributes)
+
+
+def copy_attributes(notes: Notes, attributes: object, target: dict[str, Any]) -> None:
+    if not isinstance(attributes, Mapping):
+        warn(f"attributes must be a mapping, got {type(attributes).__name__}: they are ignored.")
+        return
+    for key, value in attributes.items():
+        _unwrap(notes, value, functools.partial(_set_attribute, target, key))
+
+
+def _set_attribute(target: dict[str, Any], key: object, value: object) -> None:
+    if isinstance(value, list | tuple):
+        items = tuple(_scalar(_item(item)) for item in value)
+        clean: object = items if None not in items and len(set(map(type, items))) < 2 else None
+    else:
+        clean = _scalar(value)
+    if clean is not None and isinstance(key, str) and key:
+        target[describe(key)] = clean
+    else:
+        warn(
+            f"the attribute {key!r} is left out: OTLP cannot carry {_brief(value)}. Use a string, "
+            "a boolean, a 64-bit number, or a list of one of these, under a string key.",
+            key=("attribute", describe(key)),
+        )
+
+
+def _scalar(value: object) -> object:
+    if isinstance(value, str):
+        return describe(value)
+    if isinstance(value, bool | float):
+        return value
+    return int(value) if isinstance(value, int) and int(value) in _INT64 else None
+
+
+def _unwrap(notes: Notes, value: Any, deliver: Callable[[object], None]) -> None:
+    """Hand `deliver` the Python value in a numpy scalar or a tensor: now, or once it is there."""
+    if getattr(value, "is_cuda", False) and value.numel() == 1:
+        notes.downloads += (CudaDownload(value, deliver),)
+    else:
+        deliver(_item(value))
+
+
+def _item(value: Any) -> object:
+    if not hasattr(value, "item") or getattr(value, "is_cuda", False):
+        return value
+    try:
+        return value.item()
+    except Exception:  # several elements, or no data: the caller's check names it
+        return value
+
+
+def _brief(value: object) -> str:
+    # The repr of anything else may be huge, or stall the device.
+    if value is None or isinstance(value, float) or (isinstance(value, int) and value in _INT64):
+        return repr(value)
+    return f"this {type(value).__name__}"
+
+
+def batch_size(batch: Any, depth: int = _BATCH_DEPTH) -> int | None:
+    """The length of the first tensor or array in a batch, or None where it has none."""
+    if is_tensor(batch) or hasattr(batch, "__array_interface__"):
+        return len(batch) if getattr(batch, "ndim", 0) else None
+    if isinstance(batch, Mapping):
+        batch = batch.values()
+    elif dataclasses.is_dataclass(batch):
+        batch = [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
+    elif not isinstance(batch, list | tuple):
+        return None
+    elif batch and isinstance(batch[0], str | int | float) and len(batch) > 32:
+        return None  # a long list of plain values: not worth a walk in every step
+    for part in batch if depth else ():
+        size = batch_size(part, depth - 1)
+        if size is not None:
+            return size
+    return None
