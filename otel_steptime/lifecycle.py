@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import dataclasses
 import logging
 import math
@@ -206,8 +207,8 @@ def _hook_into_process(settings: Settings) -> None:
     global _hooked_process, _sigterm
     if _hooked_process is None and hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_before_fork, after_in_parent=_rearm, after_in_child=_in_child)
-    atexit.unregister(shutdown)
-    atexit.register(shutdown)  # last, so that it runs before a user's provider shuts down
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)  # last, so that it runs before a user's provider shuts down
     multiprocessing = sys.modules.get("multiprocessing")
     if _hooked_process != os.getpid() and multiprocessing and multiprocessing.parent_process():
         from multiprocessing.util import Finalize
@@ -220,6 +221,15 @@ def _hook_into_process(settings: Settings) -> None:
 
             _sigterm = _sigterm or SigtermGuard(_on_sigterm, _is_counting)
             _sigterm.arm(settings.exit_timeout)
+
+
+def _at_exit() -> None:
+    shutdown()
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        # Python dies of SIGINT after a Ctrl-C only if the last string that it evaluated ended in
+        # one, and importing the renderer has evaluated others (namedtuple does).
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _on_sigterm(deadline: float) -> None:
@@ -258,3 +268,6 @@ def _in_child() -> None:
         )
         alone = engine.identity.world_size > 1 or torch_state.process_group_store() is not None
         _run = Run(None if engine.stopped else own, alone=alone)
+
+
+current.start = start_for_section

@@ -29,7 +29,9 @@ class Pipeline:
         self._between_steps = between_steps
 
     def take(self, records: list[Record]) -> None:
-        finished = self.processor.accumulator.add(records)
+        finished = self.processor.accumulator.add(
+            records, lone_sections=bool(self.tracing.outboxes)
+        )
         if debug_log.wanted():
             debug_log.log_sections(records)
         if self.tracing.outboxes:

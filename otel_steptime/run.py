@@ -120,8 +120,7 @@ class Engine:
 
     def _between_steps(self) -> None:
         pipeline = self.pipeline
-        if self._group.searching:
-            self._group.search()
+        if self._group.searching and self._group.search():
             pipeline.tracing.identity = self.identity
             self._claim_folder()
         if pipeline.hooks.hooks:
@@ -188,11 +187,13 @@ class Engine:
         return totals
 
     def summary(self) -> Summary:
-        with self.recorder.settled(wait_s=0 if self._final else DEVICE_WAIT_S):
+        if self._final:
+            return self._final
+        with self.recorder.settled(wait_s=DEVICE_WAIT_S):
             return self._final or summarize(self._totals())
 
     def step_info(self, loop: str | None) -> StepInfo:
-        with self.recorder.settled():
+        with contextlib.nullcontext() if self.stopped else self.recorder.settled():
             return self.pipeline.progress.take(loop or self.pipeline.processor.accumulator.main)
 
     def end(self, deadline: float = math.inf, *, signalled: bool = False) -> None:

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 
 _PREFIX = "opentelemetry.exporter.otlp."
 _LOGGERS = ("proto.http.trace_exporter", "proto.grpc.exporter", "common.http")
+_RETRY_TALK = r"^Transient error | encountered while exporting.*|^Failed to export \w+ batch "
 _listening = threading.local()
 
 
@@ -49,5 +50,5 @@ def _gist(message: str) -> str:
         r"Connection refused|certificate verify failed|Failed to resolve|(Read |Connect )timed out",
         message,
     )
-    gist = known[0] if known else re.sub(r",? retrying in [\d.]+s", "", message)
+    gist = known[0] if known else re.sub(_RETRY_TALK, "", message)
     return gist[:200].rstrip(". ")

@@ -74,10 +74,14 @@ class Group:
         agreed = store.compare_set(self._prefix + "id", "", self.identity.run_id).decode()
         self._joined(store, agreed)
 
-    def search(self) -> None:
-        """Join the ranks if the job's process group is up. It never waits for another rank."""
-        if not self.searching or (theirs := process_group_store()) is None:
-            return
+    def search(self) -> bool:
+        """Join the ranks if the job's process group is up, and say whether it is. Never waits."""
+        theirs = process_group_store() if self.searching else None
+        if theirs is not None:
+            self._join(theirs)
+        return theirs is not None
+
+    def _join(self, theirs: Any) -> None:
         self._tries += 1
         if self._tries > _EAGER_TRIES and self._tries % _EAGER_TRIES:
             return  # rank 0 does not seem to be timed

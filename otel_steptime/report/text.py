@@ -5,20 +5,25 @@ from __future__ import annotations
 import html
 import io
 import os
+import random
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from rich.cells import cell_len
-from rich.console import Console, RenderableType
-from rich.padding import Padding
-from rich.table import Table
-from rich.text import Text
-
 from otel_steptime.report import tables
 from otel_steptime.summary.model import Summary
+
+_job_random_state = random.getstate()  # rich draws from the global `random` when it is imported
+try:
+    from rich.cells import cell_len
+    from rich.console import Console, RenderableType
+    from rich.padding import Padding
+    from rich.table import Table
+    from rich.text import Text
+finally:
+    random.setstate(_job_random_state)
 
 _WIDTH = 80
 _MAX_WIDTH = 100

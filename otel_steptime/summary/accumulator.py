@@ -14,6 +14,7 @@ from otel_steptime.timing.record import Notes, Record, StepFacts
 from otel_steptime.timing.tree import Node
 
 MAX_TRACE_SPANS = 1000
+_MAX_KEPT = 2 * MAX_TRACE_SPANS
 _FOLD_EVERY = 4096
 _MAX_LISTED = 64
 
@@ -33,10 +34,13 @@ class Accumulator:
         self._compiles = Compiles()
         self._choices: list[Choice] = []
 
-    def add(self, records: list[Record]) -> list[Finished]:
-        """Count `records`, children before their parents. Returns the traces that they finish."""
+    def add(self, records: list[Record], *, lone_sections: bool = False) -> list[Finished]:
+        """Count `records`, children before their parents. Returns the traces that they finish.
+
+        A top-level section with no child is a trace too, which only an export cares about.
+        """
         finished: list[Finished] = []
-        times = self._times
+        times, max_edges = self._times, intervals.MAX_EDGES
         for record in records:
             start = record.start_ns
             end: int = record.end_ns  # type: ignore[assignment]
@@ -52,15 +56,17 @@ class Accumulator:
                 self._outlive(record, end)
             elif busy is None:
                 parent.busy = [start, end]
-            elif start >= busy[-1] and len(busy) < intervals.MAX_EDGES:
-                busy += start, end
+            elif start >= busy[-1] and len(busy) < max_edges:
+                busy.append(start)
+                busy.append(end)
             else:
                 self._overlap(parent, busy, start, end)
             record.counted = True
 
             trace = record.trace
             if trace is None:
-                finished.append((record, ()))
+                if lone_sections:
+                    finished.append((record, ()))
             elif (spans := trace.spans) is None:
                 finished.append((record, None))
             elif record.node is trace.node:
@@ -71,9 +77,8 @@ class Accumulator:
                     parts = trace.step.parts
                     parts[record.node] = parts.get(record.node, 0) + end - start
                 # The root's own children get room of their own: they are the step's outline.
-                if len(spans) < MAX_TRACE_SPANS or (
-                    parent.node is trace.node and len(spans) < 2 * MAX_TRACE_SPANS
-                ):
+                kept = len(spans)
+                if kept < _MAX_KEPT and (kept < MAX_TRACE_SPANS or parent.node is trace.node):
                     spans.append(record)
                 else:
                     trace.ended += 1

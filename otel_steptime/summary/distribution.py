@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
@@ -31,7 +30,7 @@ class Distribution:
             return
         values.sort()
         self._widen(len(values), sum(values), values[0], values[-1])
-        self.squares += sum(map(operator.mul, values, values))
+        self.squares += math.hypot(*values) ** 2
         begin = 0
         while begin < len(values):
             value = values[begin]
@@ -83,4 +82,5 @@ class Distribution:
         count = max(self.count, among)
         if count < 2:
             return None
-        return math.sqrt(max(0.0, self.squares - self.total**2 / count) / (count - 1))
+        spread = self.squares - self.total**2 / count
+        return math.sqrt(spread / (count - 1)) if spread > self.squares * 1e-12 else 0.0

@@ -38,6 +38,7 @@ class SpanConverter:
         self.last_ns = max(self.last_ns or 0, span.start_ns)
         record = Record.of(self._node(span, parent), parent or self.root, span.start_ns)
         loop = span.attributes.get(names.LOOP)
+        record.noted().pause = bool(span.attributes.get(names.PAUSE, isinstance(loop, str)))
         if isinstance(loop, str):
             number = _whole(span.attributes.get(names.STEP))
             facts = StepFacts(loop, self._begun[loop] if number is None else number)

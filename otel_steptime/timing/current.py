@@ -18,7 +18,7 @@ def disabled_by_environment() -> bool:
 recorder: Recorder | None = None
 disabled = disabled_by_environment()
 
-# Starts a run for a section that finds none, if it may. The package's entry point sets it.
+# Starts a run for a section that finds none, if it may. `lifecycle` sets it.
 start: Callable[[], Recorder | None] = lambda: None  # noqa: E731
 
 

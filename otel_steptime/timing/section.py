@@ -70,7 +70,7 @@ class Section(LazySpan):
         self._category = category
         self._attributes = attributes
         self._pause = pause
-        self.outer = self.notes = self.busy = self.end_ns = None
+        self.outer = self.notes = self.busy = self.end_ns = self.trace = None
         self.counted = False
 
     def __enter__(self: S) -> S:
@@ -82,15 +82,15 @@ class Section(LazySpan):
             or self.outer is not None
             or self._pause
             or self._attributes is not None
-            or (recorder.needs_more is not None and recorder.needs_more())
+            or ((needs_more := recorder.needs_more) is not None and needs_more())
             or profiling()
         ):
             return self.begin()
         outer = get_current()
-        parent: Any = outer.get(recorder.key)
+        key = recorder.key
+        parent: Any = outer.get(key)
         if parent is None:
             parent = recorder.root
-            self.trace = None
         elif parent.end_ns is None:
             self.trace = parent.trace or parent.traced()
         else:
@@ -105,8 +105,9 @@ class Section(LazySpan):
         self.parent = parent
         self.outer = outer
         self._recorder = recorder
-        attach(Context({**outer, SPAN_KEY: self, recorder.key: self}))
-        self.start_ns = recorder.clock()
+        attach(Context({**outer, SPAN_KEY: self, key: self}))
+        clock = recorder.clock
+        self.start_ns = clock()
         recorder.open[self] = True
         return self
 
@@ -116,10 +117,13 @@ class Section(LazySpan):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if compiling():
+            return
         outer = self.outer
         if outer is not None and kind is None and self.notes is None:
             recorder = self._recorder
-            now = recorder.clock()
+            clock = recorder.clock  # through a local, the call is not looked up as a method
+            now = clock()
             if get_current().get(recorder.key) is self and recorder.open.pop(self, False):
                 self.end_ns = now
                 attach(outer)
@@ -128,8 +132,7 @@ class Section(LazySpan):
                 if len(ended) >= BATCH:
                     recorder.drain()
                 return
-        if not compiling():
-            self._running_copy().finish(error)
+        self._running_copy().finish(error)
 
     def start(self: S) -> S:
         """Begin timing, for code that cannot use `with`."""

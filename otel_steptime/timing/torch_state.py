@@ -5,12 +5,13 @@ The only private names of PyTorch that the package uses are here, and each has a
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from sys import modules
 from typing import Any
 
 
-def compiling() -> bool:
-    """True in code that torch.compile is tracing, and in no other thread."""
+def _compiling() -> bool:
     try:
         compiler = modules.get("torch.compiler")
         return compiler is not None and compiler.is_dynamo_compiling()
@@ -18,10 +19,21 @@ def compiling() -> bool:
         return False
 
 
-def profiling() -> bool:
+def _profiling() -> bool:
     # Private: nothing public tells, and an unconditional record_function costs as much as
     # several sections. PyTorch's own compiled code reads this flag.
     return getattr(modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)
+
+
+# Every section asks both, so they skip the lookup where torch came first, as it usually does.
+# They are never bound again, since that would make compiled code compile again.
+# `compiling` is true in code that torch.compile is tracing, and in no other thread.
+compiling: Callable[[], bool] = getattr(
+    modules.get("torch.compiler"), "is_dynamo_compiling", _compiling
+)
+profiling: Callable[[], bool] = _profiling
+if hasattr(_profiler := modules.get("torch.autograd.profiler"), "_is_profiler_enabled"):
+    profiling = functools.partial(vars(_profiler).get, "_is_profiler_enabled")  # type: ignore[assignment]
 
 
 def cuda_initialized() -> bool:
@@ -53,3 +65,12 @@ def in_dataloader_worker() -> bool:
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(modules.get("torch"), "Tensor", ()))
+
+
+def compile_with(backend: Any, graph: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
+    """What torch.compile does with a backend and its `mode` and `options`."""
+    # Private: a registered backend has no public lookup, and Inductor takes its modes only here.
+    if backend == "inductor":
+        inductor = modules["torch"]._TorchCompileInductorWrapper
+        return inductor(options.get("mode"), options.get("options"), None)(graph, inputs)
+    return modules["torch._dynamo"].lookup_backend(backend)(graph, inputs, **options)

@@ -1,0 +1,1 @@
+"""Thin layers on the timing primitive: other timers' habits, PyTorch and its trainers."""

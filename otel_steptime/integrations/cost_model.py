@@ -1,0 +1,110 @@
+"""Finds out, on the job's own calls, which of two equivalent implementations is faster."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from typing import Generic, Literal, ParamSpec, TypeVar
+
+from otel_steptime import attributes
+from otel_steptime.timing import current
+from otel_steptime.timing.section import Section
+from otel_steptime.timing.stopwatch import Stopwatch
+from otel_steptime.timing.torch_state import compiling
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def fastest(
+    baseline: Callable[P, T],
+    candidate: Callable[P, T],
+    *,
+    name: str = "fastest",
+    trials: int = 10,
+    keep: int = 5,
+    steady_cv: float = 0.1,
+    max_calls: int = 50,
+) -> Fastest[P, T]:
+    """One callable that runs exactly one of the two at each call, and settles on the faster.
+
+    Each is timed for `trials` calls, of which the last `keep` count: the first ones hold the
+    compile time. A faster candidate wins. Otherwise the baseline wins if the candidate's
+    coefficient of variation is under `steady_cv`, or after `max_calls` calls in all; else the
+    candidate is measured again.
+    """
+    if not (callable(baseline) and callable(candidate)):
+        raise ValueError("fastest() takes two callables: the baseline and the candidate")
+    if not 1 <= keep <= trials:
+        raise ValueError(f"keep must be from 1 to trials ({trials}), got {keep!r}")
+    if not steady_cv >= 0 or not max_calls >= 0:
+        raise ValueError(f"steady_cv and max_calls must be 0 or more, got {steady_cv}, {max_calls}")
+    return Fastest(baseline, candidate, name, trials, keep, steady_cv, max_calls)
+
+
+class Fastest(Generic[P, T]):
+    def __init__(
+        self,
+        baseline: Callable[P, T],
+        candidate: Callable[P, T],
+        name: str,
+        trials: int,
+        keep: int,
+        steady_cv: float,
+        max_calls: int,
+    ) -> None:
+        self.decision: Literal["baseline", "candidate"] | None = None
+        self.baseline_s: float | None = None
+        self.candidate_s: float | None = None
+        self._functions = {"baseline": baseline, "candidate": candidate}
+        self._name = name
+        self._trials = trials
+        self._keep = keep
+        self._steady_cv = steady_cv
+        self._max_calls = max_calls
+        self._calls = 0
+        self._times: list[float] = []
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        if self.decision is not None or compiling() or current.get() is None:
+            return self._functions[self.decision or "baseline"](*args, **kwargs)
+        arm = self._arm()
+        trial = Stopwatch(f"{self._name}: {arm}").run()
+        try:
+            result = self._functions[arm](*args, **kwargs)
+        except BaseException as error:
+            trial.finish(error)
+            raise
+        seconds = trial.read()
+        if self.decision is None and arm == self._arm():  # a call of itself may have moved on
+            self._learn(seconds)
+        return result
+
+    def _arm(self) -> str:
+        return "baseline" if self.baseline_s is None else "candidate"
+
+    def _learn(self, seconds: float) -> None:
+        self._calls += 1
+        self._times.append(seconds)
+        if len(self._times) < self._trials:
+            return
+        kept, self._times = self._times[-self._keep :], []
+        mean = statistics.fmean(kept)
+        if self.baseline_s is None:
+            self.baseline_s = mean
+            return
+        self.candidate_s = mean
+        if mean < self.baseline_s:
+            self.decision = "candidate"
+        elif statistics.pstdev(kept) < self._steady_cv * mean or self._calls >= self._max_calls:
+            self.decision = "baseline"
+        else:
+            return
+        facts = {
+            attributes.CHOICE: self._name,
+            attributes.DECISION: self.decision,
+            attributes.BASELINE_NS: round(self.baseline_s * 1e9),
+            attributes.CANDIDATE_NS: round(mean * 1e9),
+        }
+        with Section(f"{self._name}: decision", attributes=facts) as decision:
+            decision.traced().notable = True

@@ -1,0 +1,59 @@
+import contextlib
+import logging
+import os
+
+import pytest
+
+import otel_steptime as st
+from otel_steptime import testing
+from otel_steptime.timing import current
+from tests.support.receivers import GrpcReceiver, HttpReceiver
+
+_OURS = ("OTEL_", "STEPTIME_", "SLURM_", "TORCHELASTIC_", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+
+
+@pytest.fixture(autouse=True)
+def strict(monkeypatch):
+    """A clean environment, in which any warning of ours fails the test."""
+    for name in list(os.environ):
+        if name.startswith(_OURS):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("STEPTIME_STRICT", "1")
+    monkeypatch.setattr(current, "disabled", False)
+    yield
+    st.shutdown()
+
+
+@pytest.fixture
+def warnings_(monkeypatch, caplog):
+    """Lets warnings be warnings, and returns a function that lists them."""
+    monkeypatch.delenv("STEPTIME_STRICT")
+    return lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
+
+
+@pytest.fixture
+def start():
+    with contextlib.ExitStack() as stack:
+        yield lambda **settings: stack.enter_context(testing.capture(**settings))
+
+
+@pytest.fixture
+def run(start):
+    return start()
+
+
+@pytest.fixture
+def tick(run):
+    return run.clock.advance
+
+
+@pytest.fixture
+def http():
+    with HttpReceiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture(params=[HttpReceiver, GrpcReceiver], ids=["http", "grpc"])
+def receiver(request):
+    with request.param() as receiver:
+        yield receiver

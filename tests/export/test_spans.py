@@ -1,0 +1,117 @@
+import contextlib
+
+import pytest
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+import otel_steptime as st
+from otel_steptime import attributes
+from tests.support import loop, spend
+
+
+def traced_steps(run):
+    st.shutdown()
+    return [s.attributes["steptime.step"] for s in run.spans if s.name == "train"]
+
+
+def export():
+    return st.summary().to_dict()["export"]
+
+
+def test_a_step_is_a_trace_of_its_own_linked_to_the_span_around_it(run):
+    with st.section("epoch"):
+        for number in (7, 7):
+            with st.step(number=number, samples=4):
+                spend(run.clock, "forward", 1)
+    st.shutdown()
+    forward, step, _, again, epoch = run.spans
+    assert len({s.context.trace_id for s in (step, again, epoch)}) == 3
+    assert step.parent is None and forward.parent.span_id == step.context.span_id
+    assert step.links[0].context.span_id == epoch.context.span_id
+    assert step.end_time - step.start_time == 10**9
+    assert dict(step.attributes) == {
+        "steptime.category": "other",
+        "steptime.path": "epoch/train",
+        "steptime.run_id": run.run.id,
+        "steptime.host_ns": 10**9,
+        "steptime.loop": "train",
+        "steptime.step": 7,
+        "steptime.warmup": False,
+        "steptime.count.samples": 4,
+    }
+
+
+@pytest.mark.parametrize("path", [("a", "b"), ("a/b", "c\\"), ("", "\\/", "")])
+def test_a_path_survives_its_attribute(path):
+    assert attributes.split_path(attributes.join_path(path)) == path
+
+
+def test_a_users_provider_gets_our_spans_among_its_own_and_stays_theirs(start):
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    tracer, generator = provider.get_tracer("library"), provider.id_generator
+    start(exporter=None, tracer_provider=provider, trace_every=2)
+    for _ in range(2):
+        with st.step(), tracer.start_as_current_span("query"), st.section("parse"):
+            pass
+    st.shutdown()
+    tracer.start_span("afterwards").end()
+    query, parse, step, afterwards = exporter.get_finished_spans()
+    assert query.parent.span_id == step.context.span_id
+    assert parse.parent.span_id == query.context.span_id
+    assert afterwards.name == "afterwards" and tracer.id_generator is generator
+    assert isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+def test_auto_traces_the_first_hundred_then_a_power_of_two_within_the_budget(start):
+    run = start(trace_every="auto")
+    for _ in range(400):
+        with st.step():
+            for name in "abcde":
+                spend(run.clock, name, 0.002)
+    assert traced_steps(run) == [*range(100), *range(128, 400, 32)]
+    assert (export()["sent"], export()["not_traced"]) == (109 * 6, 291 * 6)
+    assert "27.3% traced" in str(st.summary()) or "27.2% traced" in str(st.summary())
+
+
+def test_slow_and_failed_steps_are_traced_whatever_the_stride(start):
+    run = start(trace_every=64)
+    for number in range(100):
+        with contextlib.suppress(KeyError), st.step():
+            run.clock.advance(1 if number == 37 else 0.1)
+            if number == 50:
+                raise KeyError
+    assert traced_steps(run) == [0, 37, 50, 64]
+    assert [s.attributes.get("steptime.slow") for s in run.spans] == [None, True, None, None]
+
+
+def test_a_storm_of_failures_stays_within_its_allowance(start):
+    run = start(trace_every=10**9)
+    for _ in range(6000):
+        with contextlib.suppress(KeyError), st.step():
+            raise KeyError
+    assert len(traced_steps(run)) == 4001 and loop()["failed_steps"] == 6000
+
+
+def test_a_huge_step_keeps_its_outline_and_says_how_much_is_left_out(run):
+    with st.step():
+        with st.section("forward"), st.section("layers"):
+            for _ in range(5000):
+                spend(run.clock, "op", 0.001)
+        spend(run.clock, "backward", 1)
+    st.shutdown()
+    ids = {span.context.span_id for span in run.spans}
+    assert len(ids) == 1000 and all(s.parent.span_id in ids for s in run.spans if s.parent)
+    assert {span.name for span in run.spans} == {"train", "forward", "layers", "op", "backward"}
+    assert run.spans[-1].attributes["steptime.spans_left_out"] == export()["not_traced"] == 4004
+
+
+def test_the_sampler_affects_the_export_and_never_the_summary(monkeypatch, start):
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_off")
+    run = start()
+    for _ in st.steps(range(5)):
+        pass
+    assert traced_steps(run) == [] and loop()["steps"] == 5
+    assert (export()["sent"], export()["dropped"], export()["not_traced"]) == (0, 0, 10)

@@ -1,0 +1,73 @@
+import pytest
+
+from tests.support import python, script
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_sections_in_dataloader_workers_do_nothing(tmp_path, receiver, method):
+    code = f"""
+        import torch
+        import otel_steptime as st
+
+        st.setup()  # unguarded, so a spawned worker runs it too
+
+        class Data(torch.utils.data.Dataset):
+            def __init__(self):
+                self.held = st.section("held")
+            def __len__(self):
+                return 8
+            def __getitem__(self, index):
+                with self.held, st.section("decode"):
+                    return index
+
+        if __name__ == "__main__":
+            loader = torch.utils.data.DataLoader(
+                Data(), 2, num_workers=1, multiprocessing_context="{method}")
+            with st.section("all"):
+                print(sum(int(batch.sum()) for batch in st.steps(loader)))
+    """
+    out, err = python(script(tmp_path, code), env=receiver.env)
+    assert out == "28\n" and err.count("steptime") == 1
+    assert sorted(span.name for span in receiver.spans) == ["all"] + ["data"] * 4 + ["train"] * 4
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_another_child_has_a_run_of_its_own(tmp_path, receiver, method):
+    code = f"""
+        import multiprocessing, time
+        import otel_steptime as st
+
+        def child():
+            with st.section("child"):
+                pass
+
+        if __name__ == "__main__":
+            with st.section("parent"):
+                with st.step():
+                    pass
+                time.sleep(0.3)  # the parent's connection is open by now
+                process = multiprocessing.get_context("{method}").Process(target=child)
+                process.start()
+                process.join()
+                assert process.exitcode == 0
+    """
+    _, err = python(script(tmp_path, code), env=receiver.env | {"OTEL_BSP_SCHEDULE_DELAY": "20"})
+    unsafe = (receiver.protocol, method) == ("grpc", "fork")
+    assert err.count("Sections") == 2 and ("http/protobuf" in err) == unsafe
+    assert sorted(s.name for s in receiver.spans) == ["child", "parent", "train"][unsafe:]
+    assert len({resource["steptime.run_id"] for resource in receiver.resources}) == 2 - unsafe
+
+
+def test_terminating_a_newborn_child_kills_it_and_not_the_parent(tmp_path):
+    code = """
+        import os, signal, time
+        import otel_steptime as st
+        with st.section("parent"):
+            for _ in range(20):
+                if (pid := os.fork()) == 0:
+                    time.sleep(30)
+                    os._exit(0)
+                os.kill(pid, signal.SIGTERM)
+                assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGTERM
+    """
+    assert python(script(tmp_path, code))[1].count("Sections") == 1

@@ -1,0 +1,179 @@
+import contextlib
+import dataclasses
+import math
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from opentelemetry import trace
+from opentelemetry.trace import StatusCode
+from torch.utils.data import DataLoader
+
+import otel_steptime as st
+from tests.support import loop, rows, slow_loader, spend, totals
+
+
+def test_steps_stands_in_for_its_loader(run):
+    loader = st.steps(DataLoader(range(10), batch_size=4))
+    assert (len(loader), loader.batch_size) == (3, 4)
+    assert [len(batch) for _ in range(2) for batch in loader] == [4, 4, 2] * 2
+    st.shutdown()
+    assert [s.attributes["steptime.step"] for s in run.spans if s.name == "train"] == [*range(6)]
+
+
+def test_iter_is_part_of_the_first_wait(tick):
+    class Loader:
+        def __iter__(self):
+            tick(5)
+            return iter(range(2))
+
+    for _ in st.steps(Loader()):
+        pass
+    assert (loop()["data_s"]["max"], loop()["data_s"]["min"]) == (5, 0)
+
+
+def test_the_loop_keeps_no_batch_alive(run):
+    for batch in st.steps(torch.zeros(2) for _ in range(2)):
+        reference = weakref.ref(batch)
+        del batch
+        assert reference() is None
+
+
+@dataclasses.dataclass
+class Batch:
+    name: str
+    pixels: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("batch", "samples"),
+    [
+        ({"id": "a", "inputs": {"x": torch.zeros(4, 2)}}, 4),
+        ((torch.tensor(1), torch.zeros(5)), 5),
+        (Batch("a", torch.zeros(6, 1)), 6),
+        (np.zeros((7, 2)), 7),
+        (["text", "only"], None),
+    ],
+)
+def test_samples_are_the_length_of_the_first_tensor(tick, batch, samples):
+    for _ in st.steps([batch]):
+        tick(1)
+    assert loop()["overall_throughput"].get("samples") == samples
+    assert loop()["overall_throughput"]["steps"] == 1
+
+
+def test_counted_samples_replace_the_guess(tick):
+    for _ in st.steps([torch.zeros(8)], tokens=lambda batch: 10 * len(batch)):
+        with st.section("forward"):
+            st.count(samples=2, tokens=1)
+        tick(1)
+    assert loop()["overall_throughput"] == {"tokens": 81, "samples": 2, "steps": 1}
+
+
+@pytest.mark.parametrize("bad", [-1, math.nan, math.inf, "3", torch.zeros(2), ZeroDivisionError])
+def test_a_bad_count_costs_one_warning_and_no_other_figure(tick, warnings_, bad):
+    def tokens(index):
+        if index % 2 and bad is ZeroDivisionError:
+            raise bad
+        return bad if index % 2 else 50
+
+    for _ in st.steps(range(4), samples=8, tokens=tokens):
+        tick(1)
+    assert loop()["overall_throughput"] == {"samples": 8, "tokens": 50, "steps": 1}
+    assert loop()["throughput"]["tokens"] == {"mean": 50, "min": 50, "max": 50}
+    assert len(warnings_()) == 1 and "'tokens'" in warnings_()[0]
+
+
+def test_reserved_units_and_a_count_outside_a_step_warn(tick, warnings_):
+    st.count(samples=1)
+    with st.step(steps=5, category="x"):
+        tick(1)
+    assert loop()["overall_throughput"] == {"steps": 1} and len(warnings_()) == 3
+
+
+@pytest.mark.parametrize("how", ["break", "return", "raise", "raise in a section"])
+def test_a_step_left_early_ends_and_is_not_steady(run, tick, how):
+    def train():
+        for index in st.steps(range(5), samples=10):
+            tick(1)
+            if index < 2:
+                continue
+            tick(7)
+            if how == "break":
+                break
+            if how == "return":
+                return
+            with st.section("forward") if "section" in how else contextlib.nullcontext():
+                raise KeyError
+
+    with contextlib.suppress(KeyError):
+        train()
+    spend(run.clock, "after", 1)
+    st.shutdown()
+    assert (totals()["train"], totals()["after"]) == (10, 1)
+    assert (loop()["steps"], loop()["steady_steps"], loop()["step_s"]["max"]) == (3, 2, 1)
+    assert loop()["overall_throughput"]["samples"] == 2
+    last = [span for span in run.spans if span.name == "train"][-1]
+    assert (last.status.status_code is StatusCode.ERROR) == ("section" in how)
+
+
+def test_a_loader_that_raises_fails_its_step(run):
+    with pytest.raises(ZeroDivisionError):
+        for _ in st.steps(1 / n for n in (1, 0)):
+            pass
+    assert (loop()["failed_steps"], rows()["train/data"]["errors"]) == (1, 1)
+
+
+@pytest.mark.parametrize("advance", ["next", "for"])
+def test_a_held_iterators_step_ends_at_the_loops_next_step(tick, advance):
+    held = iter(st.steps(range(5)))
+    if advance == "next":
+        next(held)
+    else:
+        for _ in held:
+            break
+    tick(1)
+    for _ in st.steps(range(2)):
+        tick(2)
+    assert (loop()["steps"], loop()["interrupted_steps"], totals()["train"]) == (3, 1, 5)
+
+
+def test_a_held_iterators_step_ends_with_its_parent_and_late_clean_up_is_harmless(tick):
+    with st.section("epoch"):
+        held = iter(st.steps(range(5)))
+        next(held)
+        tick(1)
+    with st.section("later") as later:
+        del held
+        assert trace.get_current_span() is later
+    assert totals() == {"epoch": 1, "epoch/train": 1, "epoch/train/data": 0, "later": 0}
+
+
+@pytest.mark.parametrize("wrap", [iter, enumerate, lambda items: (item for item in items)])
+def test_a_loop_nested_in_its_own_name_warns_and_gets_its_own_table(tick, warnings_, wrap):
+    for _ in wrap(st.steps(range(2))):
+        tick(1)
+        for _ in st.steps(range(3)):
+            tick(5)
+    assert (loop()["steps"], loop()["step_s"]["mean"]) == (2, 1)
+    assert loop("train (nested)")["steps"] == 6 and len(warnings_()) == 1
+
+
+@pytest.mark.parametrize("arguments", [{"accumulate": 0}, {"accumulate": 1.5}, {"start": -1}])
+def test_wrong_loop_arguments_are_refused_at_once(arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        st.steps([], **arguments)
+
+
+def test_markers_make_steps_of_the_time_between_them(run, tick):
+    tick(9)
+    st.mark_step(samples=999)
+    for _ in st.fetches(slow_loader(run.clock, 0.02, range(4))):
+        spend(run.clock, "forward", 0.08)
+        st.mark_step(samples=32)
+    tick(9)
+    st.shutdown()
+    assert (loop()["steps"], loop()["data_share"], totals()["train"]) == (4, 0.2, 0.4)
+    assert loop()["overall_throughput"]["samples"] == loop()["throughput"]["samples"]["mean"] == 320
+    assert len(run.spans) == 12
