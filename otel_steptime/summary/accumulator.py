@@ -189,6 +189,7 @@ class Accumulator:
                 intervals.insert(top_level, record.start_ns, max(now_ns, record.start_ns))
         wall_ns = max([now_ns, *top_level[-1:]]) - root.start_ns
         return Totals(
+            timing="host" if all(r.host_ns is None for r in self._rows.values()) else "device",
             wall_ns=wall_ns,
             outside_ns=max(0, wall_ns - intervals.covered(top_level)),
             rows=[

@@ -85,8 +85,6 @@ class SummaryProcessor(SpanProcessor):
             totals = self.accumulator.totals(converter.root, converter.last_ns or 0, running)
             totals.finished = not self._started
             totals.identity = self._identity or Identity()
-            if any(row.host_ns is not None for row in totals.rows):
-                totals.timing = "device"
             return summarize(totals)
 
     def shutdown(self) -> None:

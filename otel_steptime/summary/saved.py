@@ -26,11 +26,10 @@ def totals_to_json(totals: Totals) -> str:
 
 
 def totals_from_json(text: str | bytes) -> Totals:
-    try:
-        data = json.loads(text)
-        version, totals = data["format"], data["totals"]
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise codec.MalformedError("it is not a totals file") from None
-    if version != FORMAT:
+    return totals_from_data(dict(json.loads(text)))
+
+
+def totals_from_data(data: dict[str, object]) -> Totals:
+    if str(version := data.get("format")) != str(FORMAT):
         raise codec.MalformedError(f"its format is {version!r}, and this version reads {FORMAT}")
-    return codec.load(Totals, totals)
+    return codec.load(Totals, data.get("totals"))

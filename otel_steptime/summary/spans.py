@@ -36,7 +36,11 @@ class SpanConverter:
         if self.last_ns is None or span.start_ns < self.root.start_ns:
             self.root.start_ns = span.start_ns
         self.last_ns = max(self.last_ns or 0, span.start_ns)
-        record = Record.of(self._node(span, parent), parent or self.root, span.start_ns)
+        node = self._node(span, parent)
+        above = parent or self.root
+        if node.parent is not None and node.parent is not above.node:  # that is in another trace
+            above = Record.of(node.parent, self.root, span.start_ns)
+        record = Record.of(node, above, span.start_ns)
         loop = span.attributes.get(names.LOOP)
         record.noted().pause = bool(span.attributes.get(names.PAUSE, isinstance(loop, str)))
         if isinstance(loop, str):

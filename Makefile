@@ -1,0 +1,59 @@
+# `make` lists what you can do. Each target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+CACHE = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/otel-steptime
+
+.PHONY: help demo test test-servers test-gpu test-install test-lowest lint bench jaeger demo-jaeger
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
+
+# The stamp names the checkout, so an environment that several share follows the one in use.
+STAMP = $(VENV)/.installed-$(shell echo $(CURDIR) | cksum | cut -d' ' -f1)
+$(STAMP): pyproject.toml
+	@echo "Setting up $(VENV). The first time, PyTorch makes this take a few minutes."
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@rm -f $(VENV)/.installed-*; touch $@
+
+demo: $(STAMP) ## train a small language model, and print where its time went
+	@set -e; run=runs/demo-$$(date +%Y%m%d-%H%M%S); \
+	STEPTIME_RUN_DIR=$$run $(BIN)/python examples/demo.py; \
+	$(BIN)/steptime report $$run --format html -o $$run/report.html
+
+test: $(STAMP) ## run the tests that need only Python
+	$(BIN)/python -m pytest -q -n 2
+	@echo "Not run here: make test-servers (Jaeger, Chromium, a model) and make test-gpu."
+
+test-servers: $(STAMP) ## run the tests against real Jaeger, Chromium and a downloaded model
+	$(PYTHON) deploy/start_jaeger.py --build-only
+	$(BIN)/python -m pytest -q -m servers
+
+test-gpu: $(STAMP) ## run the device contract on real CUDA
+	$(BIN)/python -m pytest -q -m gpu
+
+test-install: $(STAMP) ## install a wheel into a new environment, and use it there
+	rm -rf dist && $(BIN)/python -m build --wheel --outdir dist . > /dev/null
+	PYTHON=$(PYTHON) tests/project/install.sh $(CURDIR)/dist/*.whl
+
+test-lowest: $(STAMP) ## run the tests on the lowest versions that pyproject.toml allows
+	$(BIN)/uv venv --quiet --allow-existing --python $(or $(LOWEST_PYTHON),3.10) $(CACHE)/lowest
+	$(BIN)/uv pip install --quiet --python $(CACHE)/lowest --resolution lowest-direct -e '.[test]'
+	$(CACHE)/lowest/bin/python -m pytest -q -n 2
+
+lint: $(STAMP) ## run ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(STAMP) ## measure our cost beside the peers'
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(CACHE)/peers -r benchmarks/peers.txt
+	@for name in sections job instrument scale gpu; do \
+	  PYTHONPATH=$(CACHE)/peers $(BIN)/python -W ignore benchmarks/$$name.py || exit; echo; done
+
+jaeger: ## start Jaeger, and print its address
+	@$(PYTHON) deploy/start_jaeger.py
+
+demo-jaeger: $(STAMP) ## start Jaeger, run the demo, and open its traces
+	@OTEL_SERVICE_NAME=demo $(PYTHON) deploy/start_jaeger.py -- $(BIN)/python examples/demo.py

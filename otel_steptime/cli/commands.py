@@ -1,0 +1,92 @@
+"""The commands that read a saved run. Each returns its exit status."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from opentelemetry.sdk.trace.export import SpanExportResult
+
+from otel_steptime.cli import chrome_trace
+from otel_steptime.cli.inputs import load_summary, span_files
+from otel_steptime.cli.json_stream import InputError, tell
+from otel_steptime.cli.otlp_json import read_sdk_spans
+from otel_steptime.cli.span_store import SpanStore
+from otel_steptime.export import exporter_quirks, otlp
+from otel_steptime.report import comparison, html, markdown, text
+from otel_steptime.settings import make_settings
+
+_SUFFIXES = {".json": "json", ".md": "markdown", ".html": "html"}
+
+
+@contextmanager
+def _output(path: Path | None) -> Iterator[IO[str]]:
+    if path is None:
+        yield sys.stdout
+        return
+    try:
+        with path.open("w", encoding="utf-8") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    tell(f"wrote {path}")
+
+
+def report(args: Namespace) -> int:
+    summary = load_summary(args.path, args.run)
+    kind = args.format or _SUFFIXES.get(args.output.suffix if args.output else "", "text")
+    with _output(args.output) as file:
+        if kind == "text":
+            print(text.render(summary, text.Style.of(file)), file=file)
+        elif kind == "json":
+            print(json.dumps(summary.to_dict(), indent=1), file=file)
+        else:
+            page = (html if kind == "html" else markdown).render(summary)
+            encoding = getattr(file, "encoding", None) or "utf-8"
+            print(page.encode(encoding, "xmlcharrefreplace").decode(encoding), file=file)
+    return 0
+
+
+def compare(args: Namespace) -> int:
+    result = comparison.compare(load_summary(args.a), load_summary(args.b), args.fail_above)
+    if result is None:
+        raise InputError("the runs have no loop with steady steps in common")
+    style = text.Style.of(sys.stdout)
+    print(text.show(text.layout(result.blocks, style), style).lstrip("\n"))
+    return 1 if result.regressions else 0
+
+
+def export(args: Namespace) -> int:
+    store = SpanStore(span_files(args.path, args.run), args.run)
+    with _output(args.output) as file:
+        chrome_trace.write(store.by_start(), file)
+    return 0
+
+
+def send(args: Namespace) -> int:
+    try:
+        target = otlp.target(make_settings({"endpoint": args.endpoint}).endpoint)
+        size = otlp.batching().batch_spans
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    if target is None:
+        raise InputError("say where to: --endpoint URL, or OTEL_EXPORTER_OTLP_ENDPOINT")
+    spans, sent = read_sdk_spans(span_files(args.path, args.run)), 0
+    reasons: list[str] = []
+    try:
+        while batch := list(itertools.islice(spans, size)):
+            with exporter_quirks.logs_to(reasons.append):
+                if target.exporter.export(batch) is not SpanExportResult.SUCCESS:
+                    tell(f"{target.name} took {sent:,} spans, then failed: {''.join(reasons[:1])}")
+                    return 1
+            sent += len(batch)
+    finally:
+        target.exporter.shutdown()
+    print(f"Sent {sent:,} spans to {target.name}. They keep their times: search back that far.")
+    return 0

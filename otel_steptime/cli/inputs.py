@@ -1,0 +1,89 @@
+"""Opens what a PATH argument names: a run folder, a summary.json or an OTLP JSON file."""
+
+from __future__ import annotations
+
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from otel_steptime.cli.json_stream import InputError, objects, tell
+from otel_steptime.cli.span_store import SpanStore
+from otel_steptime.export import folder
+from otel_steptime.summary import codec, saved
+from otel_steptime.summary.merge import Merger
+from otel_steptime.summary.model import SCHEMA, Summary, summary_from_dict
+
+
+def _first_object(path: Path) -> dict[str, Any]:
+    with closing(objects(path)) as stream:  # type: ignore[type-var]
+        return next(stream)
+
+
+def _check_version(path: Path, found: object, known: int) -> None:
+    if str(found) != str(known):
+        raise InputError(
+            f"{path} has format {found}, and this version reads format {known}: "
+            "a newer otel-steptime wrote it"
+        )
+
+
+def _rank_files(path: Path, kind: str) -> list[Path]:
+    found = (re.fullmatch(rf"rank-(\d+)\.{kind}(\.gz)?", each.name) for each in path.iterdir())
+    return [path / match[0] for match in sorted(filter(None, found), key=lambda m: int(m[1]))]
+
+
+def _run_folder(path: Path, run_id: str | None) -> Path:
+    if run_id and (path / run_id).is_dir():
+        path /= run_id
+    if (path / folder.MARKER).exists():
+        marker = _first_object(path / folder.MARKER)
+        _check_version(path, marker.get("format"), saved.FORMAT)
+        if run_id not in (None, marker.get("run_id")):
+            raise InputError(f"there is no run {run_id!r} in {path}")
+    elif not (path / folder.SUMMARY).exists():
+        raise InputError(f"{path} is not a run folder: it has no {folder.SUMMARY}")
+    if run_id is None and (later := list(path.glob(f"*/{folder.MARKER}"))):
+        newest = max(later, key=lambda marker: marker.stat().st_mtime).parent
+        tell(f"this is the first of {len(later) + 1} runs in {path}. The newest is {newest}")
+    return path
+
+
+def span_files(path: Path, run_id: str | None) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = _rank_files(_run_folder(path, run_id), r"spans\.jsonl")
+    if files := [file for file in files if file.stat().st_size]:
+        return files
+    raise InputError(f"{path} holds no spans")
+
+
+def load_summary(path: Path, run_id: str | None = None) -> Summary:
+    try:
+        if path.is_dir():
+            path = _run_folder(path, run_id)
+            ranks = _rank_files(path, r"totals\.json")
+            if merged := _merged(path, ranks):
+                return merged
+            path /= folder.SUMMARY
+        data = _first_object(path)
+        if "schema" not in data:
+            return SpanStore([path], run_id).summary()
+        _check_version(path, data["schema"], SCHEMA)
+        return summary_from_dict(data)
+    except codec.MalformedError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+def _merged(path: Path, ranks: list[Path]) -> Summary | None:
+    """The ranks' own files, unless the summary holds as much: they may have had no shared disk."""
+    if (path / folder.SUMMARY).exists():
+        if len(ranks) < 2:
+            return None
+        reported = _first_object(path / folder.SUMMARY).get("ranks")
+        if isinstance(reported, list) and len(reported) >= len(ranks):
+            return None
+    merger = Merger()
+    for file in ranks:
+        merger.add(saved.totals_from_data(_first_object(file)))
+    return merger.summary() if ranks else None

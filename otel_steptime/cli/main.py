@@ -1,0 +1,108 @@
+"""Parses the command line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from otel_steptime.cli.json_stream import InputError, tell
+
+_EPILOG = """\
+examples:
+  steptime run train.py --epochs 3
+  steptime report runs/a -o report.html
+  steptime compare runs/a runs/b --fail-above 5%
+
+exit status: 0 done, 1 a regression or a failed send, 2 wrong usage or input.
+`run` exits as its script does."""
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / 100
+    except ValueError:
+        share = -1
+    if not share >= 0:
+        raise argparse.ArgumentTypeError(f"must be a percentage such as 5%, got {text!r}")
+    return share
+
+
+def _parser() -> argparse.ArgumentParser:
+    plain = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "steptime", description="Where does the training time go?", epilog=_EPILOG, formatter_class=plain
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, example: str, path: str = "") -> argparse.ArgumentParser:
+        made = commands.add_parser(
+            name,
+            help=purpose,
+            description=purpose,
+            epilog=f"example:\n  steptime {name} {example}",
+            formatter_class=plain,
+            allow_abbrev=False,
+        )
+        if path:
+            made.add_argument("path", type=Path, help=path)
+            made.add_argument("--run", metavar="ID", help="which run, where there are several")
+        return made
+
+    run = command("run", "time an unmodified PyTorch script", "--run-dir runs/a train.py --lr 0.1")
+    run.add_argument("--run-dir", metavar="DIR", help="default: runs/NAME-TIME")
+    run.add_argument("--service-name", metavar="NAME", help="default: the script's name")
+    run.add_argument("--endpoint", metavar="URL", help="send traces to this OTLP address")
+    run.add_argument("--timing", choices=("auto", "events", "sync", "host"))
+    run.add_argument("--warmup-steps", metavar="N", help="left out of the steady figures (10)")
+    run.add_argument("--log-every", metavar="N", help="print a log line every N steps")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, as in python -m")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+    spans = "a run folder or an OTLP JSON file"
+    report = command("report", "show a saved run", "runs/a -o report.html", f"a summary.json, {spans}")
+    report.add_argument(
+        "--format", choices=("text", "json", "markdown", "html"), help="default: by FILE, else text"
+    )
+    report.add_argument("-o", "--output", type=Path, metavar="FILE")
+
+    compare = command("compare", "show what got faster or slower", "runs/a runs/b --fail-above 5%")
+    compare.add_argument("a", type=Path, help="the run before")
+    compare.add_argument("b", type=Path, help="the run after")
+    compare.add_argument(
+        "--fail-above",
+        type=_share,
+        default=0.05,
+        metavar="PERCENT",
+        help="exit 1 if steady step time or throughput is worse by more, beyond noise (5%%)",
+    )
+
+    send = command("send", "replay a run's spans", "runs/a --endpoint localhost:4318", spans)
+    send.add_argument("--endpoint", metavar="URL", help="default: OTEL_EXPORTER_OTLP_ENDPOINT")
+
+    export = command("export", "write a trace for Perfetto", "runs/a -o trace.json", spans)
+    export.add_argument("-o", "--output", type=Path, metavar="FILE")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if args.command == "run":
+        from otel_steptime.cli.script import run
+
+        return run(args)
+    from otel_steptime.cli import commands
+
+    try:
+        status: int = getattr(commands, args.command)(args)
+        sys.stdout.flush()
+    except InputError as error:
+        tell(str(error).replace("\n", " "))
+        return 2
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return status

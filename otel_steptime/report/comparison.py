@@ -1,0 +1,125 @@
+"""What changed between two runs, and whether by more than their own noise."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from otel_steptime.report.tables import Block, Line, Table
+from otel_steptime.summary.model import HistoryPoint, Loop, Summary
+from otel_steptime.summary.units import UNKNOWN, duration, rate
+
+_STANDARD_ERRORS = 3
+_GROUPS = 8
+
+
+@dataclass(frozen=True)
+class Comparison:
+    blocks: list[Block]
+    regressions: list[str]
+
+
+@dataclass(frozen=True)
+class _Figure:
+    mean: float
+    error: float | None  # the mean's standard error
+
+
+def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
+    """None where no loop has steady steps in both."""
+    blocks, regressions = [], []
+    for name, before in a.loops.items():
+        after = b.loops.get(name)
+        if after is not None and before.step_s.mean and after.step_s.mean:
+            table, worse = _loop(before, after, fail_above)
+            counts = f"{before.steady_steps:,} and {after.steady_steps:,} steady steps"
+            blocks.append(Block(f"Loop {name}", counts, [table]))
+            regressions += [f"{name} {figure}" for figure in worse]
+    if not blocks:
+        return None
+    titles = {block.title for block in blocks}
+    notes = [
+        f"Loop {name} does not have steady steps in both runs."
+        for name in {**a.loops, **b.loops}
+        if f"Loop {name}" not in titles
+    ]
+    if a.run.timing != b.run.timing:
+        notes.append(f"A was timed by {a.run.timing!r} and B by {b.run.timing!r}.")
+    limit = f"{fail_above * 100:g}%"
+    verdict = f"Regression above {limit}: {', '.join(regressions)}."
+    notes.append(verdict if regressions else f"No regression above {limit}.")
+    return Comparison([*blocks, Block(notes=notes)], regressions)
+
+
+def _loop(before: Loop, after: Loop, fail_above: float) -> tuple[Table, list[str]]:
+    steps = [
+        _figure(loop, loop.step_s.mean or 0, loop.step_stdev_s, lambda point: point.mean_s)
+        for loop in (before, after)
+    ]
+    rows: list[tuple[str, _Figure, _Figure, bool]] = [("step time", steps[0], steps[1], False)]
+    for unit in before.throughput:
+        means = [getattr(loop.throughput.get(unit), "mean", None) for loop in (before, after)]
+        if means[0] and means[1] is not None:  # a rate is as uncertain as the time under it
+            first, second = (
+                _Figure(mean, None if step.error is None else mean * step.error / step.mean)
+                for mean, step in zip((means[0], means[1]), steps, strict=True)
+            )
+            rows.append((f"{unit}/s", first, second, True))
+    lines, worse = [], []
+    for label, first, second, is_rate in rows:
+        change, verdict = _judge(first, second, is_rate)
+        show = rate if is_rate else duration
+        lines.append(Line([label, show(first.mean), show(second.mean), f"{change:+.1%}", verdict]))
+        if verdict.startswith("slower") and abs(change) > fail_above + 1e-12:
+            worse.append(label)
+    parts = [_parts(before), _parts(after)]
+    for path in {**parts[0], **parts[1]}:
+        was, now = parts[0].get(path), parts[1].get(path)
+        cells = [f"  {path}", *(duration(each.mean if each else None) for each in (was, now))]
+        if was and now and was.mean:
+            change, verdict = _judge(was, now, False)
+            cells += [f"{change:+.1%}", verdict]
+        else:
+            cells += [UNKNOWN, "" if was and now else "new" if now else "gone"]
+        lines.append(Line(cells))
+    return Table(["Steady mean", "A", "B", "Change", "Verdict"], lines), worse
+
+
+def _parts(loop: Loop) -> dict[str, _Figure]:
+    figures = {}
+    for part in loop.sections:
+        name = "/".join(part.path[len(loop.path) or 1 :])
+        figures[name] = _figure(
+            loop, part.mean_s, part.stdev_s, lambda point, name=name: point.sections.get(name, 0)  # type: ignore[misc]
+        )
+    return figures
+
+
+def _figure(
+    loop: Loop, mean: float, stdev: float | None, value: Callable[[HistoryPoint], float]
+) -> _Figure:
+    if stdev is None:
+        return _Figure(mean, None)
+    error = stdev / math.sqrt(max(1, loop.steady_steps))
+    # Step times wander, so neighbours are not independent. Means of long stretches nearly are.
+    size = len(loop.history) // _GROUPS
+    if size > 1:
+        groups = (loop.history[index * size : (index + 1) * size] for index in range(_GROUPS))
+        means = [statistics.fmean(map(value, group)) for group in groups]
+        error = max(error, statistics.stdev(means) / math.sqrt(_GROUPS))
+    return _Figure(mean, error)
+
+
+def _judge(before: _Figure, after: _Figure, is_rate: bool) -> tuple[float, str]:
+    difference = after.mean - before.mean
+    change = difference / before.mean
+    direction = "slower" if (difference < 0) == is_rate else "faster"
+    if abs(change) < 1e-9:
+        return 0.0, "same"
+    if before.error is None or after.error is None:
+        return change, f"{direction}, noise unknown"
+    if abs(difference) <= _STANDARD_ERRORS * math.hypot(before.error, after.error):
+        return change, "within noise"
+    return change, direction

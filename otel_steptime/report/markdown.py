@@ -1,0 +1,43 @@
+"""The report as Markdown, for an issue or a pull request."""
+
+from __future__ import annotations
+
+import re
+
+from otel_steptime.report import tables
+from otel_steptime.summary.model import Summary
+
+_ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+
+
+def _text(words: str) -> str:
+    special = r"[\\`*\[\]|~$<>&]|(?<![^\W_])_|_(?![^\W_])"
+    return re.sub(special, lambda m: _ENTITIES.get(m[0], "\\" + m[0]), tables.printable(words))
+
+
+def render(summary: Summary) -> str:
+    if not summary.sections:
+        return _text(tables.nothing_recorded(summary))
+    name, facts = tables.headline(summary)
+    parts = [f"# {_text(name)}", _text(facts)]
+    if summary.findings:
+        items = (f"- **{_text(each.kind)}**: {_text(each.message)}" for each in summary.findings)
+        parts += ["## Findings", "\n".join(items)]
+    for block in tables.blocks(summary):
+        if block.title:
+            parts += [f"## {_text(block.title)}", _text(block.subtitle)]
+        parts += map(_table, block.tables)
+        parts += map(_text, block.notes)
+    parts += map(_text, filter(None, [tables.traces_line(summary)]))
+    return "\n\n".join(parts)
+
+
+def _table(table: tables.Table) -> str:
+    rows = [
+        list(table.columns),
+        ["---" if index < table.labels else "--:" for index in range(len(table.columns))],
+    ]
+    for line in table.lines:
+        first, *rest = map(_text, line.cells)
+        rows.append(["&emsp;" * len(line.branches) + first, *rest])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
