@@ -9,7 +9,7 @@ import gc
 import os
 import time
 
-import torch  # noqa: F401  (as in a real job: we check for its compiler and profiler)
+import torch
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 

@@ -10,7 +10,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 from otel_steptime import diagnostics
@@ -85,14 +85,20 @@ class Run:
         self._settings = None
         if self._engine is None:
             return
-        if current.recorder is self._engine.recorder:
-            current.recorder = None
         try:
+            if current.recorder is self._engine.recorder:
+                for callback in before_end:
+                    with diagnostics.guard("ending the run"):
+                        self._engine.notes += filter(None, [callback()])
+                current.recorder = None
             self._engine.end(deadline, signalled=deadline < math.inf)
         finally:
             if _sigterm is not None and self is _run:
                 _sigterm.disarm()
 
+
+# Called while the run is still the current one. Each may return a note for the summary.
+before_end: list[Callable[[], str | None]] = []
 
 _run: Run | None = None
 _lock = threading.RLock()
@@ -207,8 +213,8 @@ def _hook_into_process(settings: Settings) -> None:
     global _hooked_process, _sigterm
     if _hooked_process is None and hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_before_fork, after_in_parent=_rearm, after_in_child=_in_child)
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)  # last, so that it runs before a user's provider shuts down
+    atexit.unregister(at_exit)
+    atexit.register(at_exit)  # last, so that it runs before a user's provider shuts down
     multiprocessing = sys.modules.get("multiprocessing")
     if _hooked_process != os.getpid() and multiprocessing and multiprocessing.parent_process():
         from multiprocessing.util import Finalize
@@ -223,7 +229,7 @@ def _hook_into_process(settings: Settings) -> None:
             _sigterm.arm(settings.exit_timeout)
 
 
-def _at_exit() -> None:
+def at_exit() -> None:
     shutdown()
     if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
         # Python dies of SIGINT after a Ctrl-C only if the last string that it evaluated ended in

@@ -52,7 +52,6 @@ class Engine:
     def __init__(self, settings: Settings, *, alone: bool, each_second: Callable[[], None]) -> None:
         self.settings = settings
         self.notes: list[str] = []
-        self.before_end: list[Callable[[], None]] = []
         self._each_second = each_second
         self._next_second = 0.0
         batching = otlp.batching()
@@ -192,9 +191,11 @@ class Engine:
         with self.recorder.settled(wait_s=DEVICE_WAIT_S):
             return self._final or summarize(self._totals())
 
-    def step_info(self, loop: str | None) -> StepInfo:
+    def step_info(self, loop: str | None, reader: str = "user") -> StepInfo:
         with contextlib.nullcontext() if self.stopped else self.recorder.settled():
-            return self.pipeline.progress.take(loop or self.pipeline.processor.accumulator.main)
+            return self.pipeline.progress.take(
+                loop or self.pipeline.processor.accumulator.main, reader
+            )
 
     def end(self, deadline: float = math.inf, *, signalled: bool = False) -> None:
         """The summary comes before the flush, which is what may fail. Once only."""
@@ -217,13 +218,9 @@ class Engine:
         recorder = self.recorder
         if signalled:
             self.notes.append(f"Stopped by SIGTERM{recorder.whereabouts()}.")
-        for callback in self.before_end:
-            with guard("ending the run"):
-                callback()
         self._between_steps()
         self._claim_folder(now=True)
-        for section in reversed(list(recorder.open)):
-            section.cut_short()
+        recorder.end_open_sections()
         wait_s = min(DEVICE_WAIT_S, (deadline - time.monotonic()) / 4)
         with recorder.settled(wait_s=max(0.0, wait_s), final=True):
             totals = self._totals(finished=True)

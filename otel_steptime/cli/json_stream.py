@@ -46,7 +46,9 @@ def _open(stack: ExitStack, path: Path) -> Iterator[str]:
         from rich.console import Console
         from rich.progress import wrap_file
 
-        bar = wrap_file(raw, size, description="Reading", console=Console(stderr=True), transient=True)
+        bar = wrap_file(
+            raw, size, description="Reading", console=Console(stderr=True), transient=True
+        )
         raw = io.BufferedReader(stack.enter_context(bar))  # type: ignore[type-var]
     if raw.peek(2).startswith(b"\x1f\x8b"):
         raw = gzip.GzipFile(fileobj=raw)
@@ -77,7 +79,9 @@ def _parse(chunks: Iterator[str], path: Path) -> Iterator[dict[str, Any]]:
             broken_at = getattr(error, "pos", at)
             rest = text[broken_at:].partition("\n")[2]
             if not _GAP.fullmatch(rest) or not isinstance(error, json.JSONDecodeError):
-                where = line + text.count("\n", 0, at if "\n" not in text[at:broken_at].strip() else broken_at)
+                where = line + text.count(
+                    "\n", 0, at if "\n" not in text[at:broken_at].strip() else broken_at
+                )
                 raise InputError(f"{path} is not valid JSON at line {where}") from None
             line += text.count("\n", 0, at)
             text, at = text[at:], 0

@@ -32,7 +32,10 @@ def _share(text: str) -> float:
 def _parser() -> argparse.ArgumentParser:
     plain = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
-        "steptime", description="Where does the training time go?", epilog=_EPILOG, formatter_class=plain
+        "steptime",
+        description="Where does the training time go?",
+        epilog=_EPILOG,
+        formatter_class=plain,
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -57,11 +60,15 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--timing", choices=("auto", "events", "sync", "host"))
     run.add_argument("--warmup-steps", metavar="N", help="left out of the steady figures (10)")
     run.add_argument("--log-every", metavar="N", help="print a log line every N steps")
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, as in python -m")
+    run.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module, as in python -m"
+    )
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
 
     spans = "a run folder or an OTLP JSON file"
-    report = command("report", "show a saved run", "runs/a -o report.html", f"a summary.json, {spans}")
+    report = command(
+        "report", "show a saved run", "runs/a -o report.html", f"a summary.json, {spans}"
+    )
     report.add_argument(
         "--format", choices=("text", "json", "markdown", "html"), help="default: by FILE, else text"
     )

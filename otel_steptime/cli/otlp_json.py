@@ -19,9 +19,7 @@ from otel_steptime.summary.spans import SpanData
 
 Json = dict[str, Any]
 _OTHER_SIGNALS = {"resourceMetrics", "resourceLogs"}  # a collector may write them to the same file
-_KINDS = {
-    key: kind for kind in SpanKind for key in (str(kind.value + 1), f"SPAN_KIND_{kind.name}")
-}
+_KINDS = {key: kind for kind in SpanKind for key in (str(kind.value + 1), f"SPAN_KIND_{kind.name}")}
 
 
 @contextmanager
@@ -120,7 +118,10 @@ def _id(text: str, size: int) -> int:
 
 
 def _attributes(owner: Json) -> Json:
-    pairs = ((str(each["key"]), _value(each.get("value") or {})) for each in owner.get("attributes") or ())
+    pairs = (
+        (str(each["key"]), _value(each.get("value") or {}))
+        for each in owner.get("attributes") or ()
+    )
     return {key: value for key, value in pairs if value is not None}
 
 

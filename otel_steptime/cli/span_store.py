@@ -57,7 +57,9 @@ class SpanStore:
 
     def by_start(self) -> Iterator[tuple[Identity, SpanData]]:
         """Rank by rank, and outer spans before inner ones."""
-        query = "SELECT rank, data FROM spans WHERE run = ? ORDER BY rank, start, end DESC, rowid DESC"
+        query = (
+            "SELECT rank, data FROM spans WHERE run = ? ORDER BY rank, start, end DESC, rowid DESC"
+        )
         for rank, data in self._db.execute(query, [self._run]):
             yield self._identities[self._run, rank], SpanData(*marshal.loads(data))
 
@@ -69,7 +71,9 @@ class SpanStore:
         """
         self._db.execute("CREATE INDEX by_trace ON spans (rank, trace)")
         merger, gaps = Merger(), False
-        for rank, rows in itertools.groupby(self._db.execute(query, {"run": self._run}), lambda row: row[0]):
+        for rank, rows in itertools.groupby(
+            self._db.execute(query, {"run": self._run}), lambda row: row[0]
+        ):
             totals, skipped = self._totals(rank, rows)
             merger.add(totals)
             gaps |= skipped
@@ -84,7 +88,9 @@ class SpanStore:
         run = dataclasses.replace(summary.run, outside_s=None)
         return dataclasses.replace(summary, loops=loops, run=run)
 
-    def _totals(self, rank: int, rows: Iterable[tuple[int, bytes, str, bytes]]) -> tuple[Totals, bool]:
+    def _totals(
+        self, rank: int, rows: Iterable[tuple[int, bytes, str, bytes]]
+    ) -> tuple[Totals, bool]:
         """One rank's totals, and whether its step numbers have gaps."""
         accumulator, converter = Accumulator(_WARMUP_STEPS), SpanConverter()
         last: dict[str, int] = {}
@@ -92,7 +98,9 @@ class SpanStore:
         for trace, group in itertools.groupby(rows, lambda row: row[1]):
             members = list(itertools.islice(group, MAX_TRACE_SPANS + 1))
             if len(members) > MAX_TRACE_SPANS:
-                raise InputError(f"trace {trace.hex()} is over the limit of {MAX_TRACE_SPANS:,} spans")
+                raise InputError(
+                    f"trace {trace.hex()} is over the limit of {MAX_TRACE_SPANS:,} spans"
+                )
             try:
                 records = converter.replay(self._sections(members))
             except ValueError as error:

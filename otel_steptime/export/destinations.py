@@ -22,7 +22,8 @@ _NO_ANSWER = "it does not take them fast enough"
 def default_service_name() -> str:
     """From the standard variables, else the script's name."""
     named = OTELResourceDetector().detect().attributes.get("service.name")
-    script = Path(sys.argv[0] if sys.argv else "").stem
+    path = Path(sys.argv[0] if sys.argv else "")
+    script = path.parent.name if path.stem == "__main__" else path.stem
     return str(named or (script if script[:1].isalnum() else "python"))
 
 

@@ -93,7 +93,20 @@ def target(endpoint: str | None) -> Target | None:
         url = parts._replace(path=path).geturl()
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 
-    return Target(OTLPSpanExporter(endpoint=url, timeout=_timeout_s()), _shown(url))
+    certificate = _otlp_variable("CERTIFICATE")[1]
+    session = _trusting(certificate) if certificate else None
+    return Target(OTLPSpanExporter(url, timeout=_timeout_s(), session=session), _shown(url))
+
+
+def _trusting(certificate: str) -> Any:
+    """A session in which `certificate` beats REQUESTS_CA_BUNDLE, which many clusters set."""
+    import requests
+
+    class Session(requests.Session):
+        def send(self, request: Any, **options: Any) -> Any:
+            return super().send(request, **{**options, "verify": certificate})
+
+    return Session()
 
 
 def _grpc(url: str, from_variable: str | None) -> Target:

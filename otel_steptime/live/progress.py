@@ -66,21 +66,24 @@ class Window:
 
 
 class Progress:
-    """`step_info` and `log_every` each have a window of their own on every loop."""
+    """`step_info`, `log_every` and a trainer's logger each have their own window on a loop."""
 
     def __init__(self, log_every: int | None) -> None:
         self.lines: deque[str] = deque()
         self._log_every = log_every
-        self._asked: defaultdict[str, Window] = defaultdict(Window)
+        self._readers: dict[str, defaultdict[str, Window]] = {"user": defaultdict(Window)}
         self._logged: defaultdict[str, Window] = defaultdict(Window)
 
     def add(self, step: StepFacts) -> None:
-        self._asked[step.loop].add(step)
+        for windows in self._readers.values():
+            windows[step.loop].add(step)
         if self._log_every:
             self._logged[step.loop].add(step)
             if (step.number + 1) % self._log_every == 0:
                 info = self._logged.pop(step.loop).info(time_left=True)
                 self.lines.append(f"{info}" if step.loop == "train" else f"{step.loop} {info}")
 
-    def take(self, loop: str | None) -> StepInfo:
-        return self._asked.pop(loop or "", Window()).info()
+    def take(self, loop: str | None, reader: str) -> StepInfo:
+        return (
+            self._readers.setdefault(reader, defaultdict(Window)).pop(loop or "", Window()).info()
+        )

@@ -37,7 +37,9 @@ def history(loop: Loop, colour: Palette) -> str:
     names = [name for name in weight if name in largest]
     # One huge spike must not flatten the rest: it runs off the top, and is named below.
     worst = max(points, key=lambda point: point.max_s)
-    top = _round_up(min(worst.max_s, 3 * median(point.mean_s for point in points)) or worst.max_s or 1)
+    top = _round_up(
+        min(worst.max_s, 3 * median(point.mean_s for point in points)) or worst.max_s or 1
+    )
     columns = []
     for point in points:
         stack = [(colour(name), point.sections.get(name, 0)) for name in names]
@@ -54,7 +56,9 @@ def history(loop: Loop, colour: Palette) -> str:
         columns.append(f'<span title="{tip}">{bars}</span>')
     keys = [(colour(name), name) for name in names] + [("var(--rest)", "Other")]
     keys += [("var(--spike)", "slowest in the bar")] * (points[0].steps > 1)
-    legend = "".join(f'<span><i style="background:{c}"></i>{escape(name)}</span>' for c, name in keys)
+    legend = "".join(
+        f'<span><i style="background:{c}"></i>{escape(name)}</span>' for c, name in keys
+    )
     return (
         f'<div class="chart"><div class="y"><span>{duration(top)}</span>'
         f"<span>{duration(top / 2)}</span><span>0</span></div>"
@@ -132,7 +136,10 @@ def heat_map(summary: Summary) -> str:
     """A cell is as red as its rank is behind the others there, relative to the whole step."""
     ranks = [row for row in summary.ranks if row.step_s]
     paths = list(dict.fromkeys(path for row in ranks for path in row.sections))[:16]
-    usual = {path: sorted(r.sections.get(path, 0) for r in ranks)[(len(ranks) - 1) // 2] for path in paths}
+    usual = {
+        path: sorted(r.sections.get(path, 0) for r in ranks)[(len(ranks) - 1) // 2]
+        for path in paths
+    }
     behind = {
         row.rank: [(row.sections.get(path, 0) - usual[path]) / (row.step_s or 1) for path in paths]
         for row in ranks
@@ -151,4 +158,5 @@ def heat_map(summary: Summary) -> str:
     )
     head = "".join(f"<th>{escape(path)}</th>" for path in paths)
     note = f"<p>The {len(shown)} ranks that stand out most.</p>" * (len(ranks) > len(shown))
-    return f'<div class="scroll"><table class="heat"><tr><th>Rank</th>{head}</tr>{rows}</table></div>{note}'
+    table = f'<table class="heat"><tr><th>Rank</th>{head}</tr>{rows}</table>'
+    return f'<div class="scroll">{table}</div>{note}'

@@ -92,7 +92,10 @@ def _parts(loop: Loop) -> dict[str, _Figure]:
     for part in loop.sections:
         name = "/".join(part.path[len(loop.path) or 1 :])
         figures[name] = _figure(
-            loop, part.mean_s, part.stdev_s, lambda point, name=name: point.sections.get(name, 0)  # type: ignore[misc]
+            loop,
+            part.mean_s,
+            part.stdev_s,
+            lambda point, name=name: point.sections.get(name, 0),  # type: ignore[misc]
         )
     return figures
 

@@ -14,7 +14,9 @@ _MAX_CHARTS = 4
 
 def render(summary: Summary) -> str:
     name, facts = tables.headline(summary)
-    body = _body(summary) if summary.sections else f"<p>{escape(tables.nothing_recorded(summary))}</p>"
+    body = (
+        _body(summary) if summary.sections else f"<p>{escape(tables.nothing_recorded(summary))}</p>"
+    )
     style = files("otel_steptime.report").joinpath("report.css").read_text(encoding="utf-8")
     return f"""<!doctype html>
 <html lang="en">
@@ -41,10 +43,15 @@ def _body(summary: Summary) -> str:
         f'<p class="finding"><b>{escape(each.kind)}</b> {escape(each.message)}</p>'
         for each in summary.findings
     )
-    parts = [_section("Findings", "", findings or "<p>Nothing stands out.</p>"), _key_figures(summary)]
+    parts = [
+        _section("Findings", "", findings or "<p>Nothing stands out.</p>"),
+        _key_figures(summary),
+    ]
     for name, loop in list(summary.loops.items())[:_MAX_CHARTS]:
         if len(loop.history) > 1:
-            parts.append(_section(f"Step time of {name}", "steady steps", charts.history(loop, colour)))
+            parts.append(
+                _section(f"Step time of {name}", "steady steps", charts.history(loop, colour))
+            )
     parts.append(_section("Where the time went", "whole run", charts.flame(summary, colour)))
     if summary.ranks:
         parts.append(_section("Ranks by section", "mean a step", charts.heat_map(summary)))
@@ -54,7 +61,9 @@ def _body(summary: Summary) -> str:
         parts.append(_section(block.title, block.subtitle, content))
     main = summary.loops.get(summary.run.main_loop or "")
     if main and main.slowest:
-        parts.append(_section("Slowest steps", "on one scale", charts.timelines(main.slowest, colour)))
+        parts.append(
+            _section("Slowest steps", "on one scale", charts.timelines(main.slowest, colour))
+        )
     return "".join(parts) + f"<footer>{escape(tables.traces_line(summary) or '')}</footer>"
 
 
@@ -63,7 +72,9 @@ def _key_figures(summary: Summary) -> str:
     if main is None or main.step_s.mean is None:
         return ""
     figures = [(duration(main.step_s.mean), "a steady step")]
-    figures += [(rate(rates.mean), f"{unit}/s") for unit, rates in list(main.throughput.items())[:2]]
+    figures += [
+        (rate(rates.mean), f"{unit}/s") for unit, rates in list(main.throughput.items())[:2]
+    ]
     if main.data_share is not None:
         figures.append((percent(main.data_share), "waiting for data"))
     cells = "".join(f"<div><b>{value}</b>{escape(label)}</div>" for value, label in figures)

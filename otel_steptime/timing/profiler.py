@@ -14,8 +14,8 @@ class Ranges:
         self._annotation: Any = None
         self._nvtx_range: int | None = None
         with guard("marking a section for a profiler"):
-            # torch.jit.trace would write the annotation into the traced program.
-            if profiling() and not modules["torch"].jit.is_tracing():
+            # torch.jit.trace, in older releases, would write the annotation into its program.
+            if profiling() and not getattr(modules.get("torch.jit"), "is_tracing", bool)():
                 self._annotation = modules["torch"].profiler.record_function(name)
                 self._annotation.__enter__()
             if nvtx and cuda_initialized():

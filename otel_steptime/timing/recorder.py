@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol
 
-from opentelemetry.context import create_key, get_current
+from opentelemetry.context import attach, create_key, get_current
 
 from otel_steptime.diagnostics import guard, on_own_thread
 from otel_steptime.timing.device import Boundary, Clock
@@ -176,6 +176,15 @@ class Recorder:
     @staticmethod
     def _arrived(notes: Notes, wait_s: float) -> bool:
         return not on_own_thread() and all(download.poll(wait_s) for download in notes.downloads)
+
+    def end_open_sections(self) -> None:
+        outermost = self.innermost()
+        while outermost is not None and outermost.enclosing() is not None:
+            outermost = outermost.enclosing()
+        for section in reversed(list(self.open)):
+            section.cut_short()
+        if outermost is not None and outermost.outer is not None:
+            attach(outermost.outer)
 
     def uncounted(self) -> list[Record]:
         """The sections that are open, or wait for the device."""

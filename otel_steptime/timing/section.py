@@ -174,6 +174,10 @@ class Section(LazySpan):
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self._name!r}>"
 
+    @property
+    def given_name(self) -> str:
+        return self._name
+
     def enclosing(self) -> Section | None:
         return self.parent if isinstance(self.parent, Section) else None
 

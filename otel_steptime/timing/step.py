@@ -187,6 +187,11 @@ class OpenEndedStep(Step):
     def _needs_stop(self) -> bool:
         return False
 
+    def detach(self) -> None:
+        """End it as a whole step, and leave the sections inside it running."""
+        self._cut_short = True
+        self._close(self._recorder, None, None)
+
     def _conclude(self, notes: Notes, error: BaseException | None) -> None:
         if error is not None and not self.confirmed:
             notes.discarded = not isinstance(error, Exception)

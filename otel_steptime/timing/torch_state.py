@@ -74,3 +74,18 @@ def compile_with(backend: Any, graph: Any, inputs: list[Any], options: dict[str,
         inductor = modules["torch"]._TorchCompileInductorWrapper
         return inductor(options.get("mode"), options.get("options"), None)(graph, inputs)
     return modules["torch._dynamo"].lookup_backend(backend)(graph, inputs, **options)
+
+
+def hook_switch(handle: Any) -> Callable[[bool], None]:
+    """Turns a registered hook off and on."""
+    # Private: registering it anew would give it a new key, and compiled code would compile again.
+    hooks = handle.hooks_dict_ref()
+    hook = hooks[handle.id]
+
+    def switch(on: bool) -> None:
+        if on:
+            hooks[handle.id] = hook
+        else:
+            hooks.pop(handle.id, None)
+
+    return switch

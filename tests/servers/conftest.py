@@ -51,7 +51,9 @@ def jaeger(tmp_path_factory):
     env = jaeger.env | {"DOCKER_HOST": f"unix://{jaeger.env['JAEGER_DATA']}/no-engine"}
     process = launch(ROOT / "deploy/start_jaeger.py", env=env)
     try:
-        assert any(f"localhost:{jaeger.ui}" in line for line in process.stdout), process.stderr.read()
+        assert any(f"localhost:{jaeger.ui}" in line for line in process.stdout), (
+            process.stderr.read()
+        )
         yield jaeger
     finally:
         process.send_signal(signal.SIGINT)

@@ -5,6 +5,7 @@ import ssl
 import time
 import urllib.request
 
+import certifi
 import pytest
 import trustme
 
@@ -90,7 +91,9 @@ def test_a_training_process_comes_back_whole(jaeger, collector, tmp_path, protoc
 def private_tls(tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "key.pem")
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(
+        tmp_path / "key.pem"
+    )
     return tmp_path / "ca.pem", tmp_path / "key.pem"
 
 
@@ -101,14 +104,20 @@ def test_tls_gzip_and_headers_by_the_standard_variables(
     authority, key = private_tls
     kind = protocol[:4]
     options = [f"--set=receivers.otlp.protocols.{kind}.tls.{n}_file={key}" for n in ("cert", "key")]
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"https://localhost:{getattr(own_jaeger, kind)}")
+    monkeypatch.setenv(
+        "OTEL_EXPORTER_OTLP_ENDPOINT", f"https://localhost:{getattr(own_jaeger, kind)}"
+    )
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", certifi.where())
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "authorization=Bearer%20token")
     code = "import otel_steptime as st\nst.setup('tls', exit_timeout=1)\nwith st.step(): pass"
     with own_jaeger.bare(*options):
         assert "1 lost" in python("-c", code)[1]
-        assert "lost" not in python("-c", code, env={"OTEL_EXPORTER_OTLP_CERTIFICATE": str(authority)})[1]
+        assert (
+            "lost"
+            not in python("-c", code, env={"OTEL_EXPORTER_OTLP_CERTIFICATE": str(authority)})[1]
+        )
         assert len(own_jaeger.wait_for("tls", 1)) == 1
 
 

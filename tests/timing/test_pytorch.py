@@ -65,9 +65,16 @@ def test_decorated_functions_do_not_share_a_recompile_limit(run):
     assert counter.frame_count == 12
 
 
-@pytest.mark.filterwarnings("ignore:.*jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="gone from torch: make test-lowest")
+def test_jit_tracing_sees_no_section_even_under_the_profiler(run):
+    block, x = Block(), torch.ones(2)
+    with st.step(), torch.profiler.profile():
+        traced = torch.jit.trace(block, x)
+        assert torch.equal(traced(x), block(x)) and "profiler" not in str(traced.graph)
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
-def test_tracing_checkpointing_copying_and_saving_a_module_work(run, reentrant):
+def test_checkpointing_copying_and_saving_a_module_work(run, reentrant):
     block, x = Block(), torch.ones(2, requires_grad=True)
     with st.step():
         block(x).sum().backward()
@@ -75,7 +82,7 @@ def test_tracing_checkpointing_copying_and_saving_a_module_work(run, reentrant):
         with st.section("backward"):
             checkpoint(block, x, use_reentrant=reentrant).sum().backward()
         assert torch.equal(x.grad, expected)
-        assert torch.equal(torch.jit.trace(block, x)(x), copy.deepcopy(block)(x))
+        assert torch.equal(block(x), copy.deepcopy(block)(x))
         torch.save(block, io.BytesIO())
     assert rows()["train/backward/decorated"]["count"] == 2
     assert not any(row["errors"] for row in rows().values())

@@ -1,0 +1,116 @@
+"""`Trainer(callbacks=[StepTimeCallback()])` for Lightning."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from otel_steptime.integrations.driver import Loop
+from otel_steptime.integrations.probes import probes
+from otel_steptime.integrations.trainer import TrainerSteps, missing_extra
+
+try:
+    # The same library under its older name, whose Trainer knows only its own Callback.
+    if (
+        not TYPE_CHECKING
+        and "pytorch_lightning" in sys.modules
+        and "lightning.pytorch" not in sys.modules
+    ):
+        from pytorch_lightning import Callback
+    else:
+        from lightning.pytorch import Callback
+except ImportError as error:
+    raise missing_extra("lightning") from error
+
+__all__ = ["StepTimeCallback"]
+
+
+class StepTimeCallback(Callback):
+    """Times the loops "train" and "eval", and logs step time and throughput as steptime/*."""
+
+    def __init__(self) -> None:
+        self._steps = TrainerSteps()
+        self._global_step = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._steps.stop()
+        self._steps.start()
+        self._steps.patches.wrap(trainer, "save_checkpoint", _as_checkpoint)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._steps.stop()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._steps.stop(exception)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._global_step = trainer.global_step
+        self._steps.train.open(number=trainer.global_step)
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._steps.train.add_batch(batch)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        before, self._global_step = self._global_step, trainer.global_step
+        if before == self._global_step:  # still accumulating
+            return
+        self._steps.advance(self._steps.train)
+        every = trainer.log_every_n_steps
+        if (
+            every
+            and before // every < self._global_step // every
+            and (metrics := self._steps.metrics())
+        ):
+            for logger in trainer.loggers:
+                logger.log_metrics(metrics, step=self._global_step - 1)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._steps.train.drop()
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        name = "sanity_check" if trainer.sanity_checking else "test" if trainer.testing else "eval"
+        self._steps.eval = Loop(name)
+        self._steps.eval.open()
+
+    def on_validation_batch_end(
+        self,
+        trainer: Any,
+        pl_module: Any,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._steps.eval.add_batch(batch)
+        self._steps.advance(self._steps.eval)
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._steps.eval.drop()
+
+    on_test_start = on_validation_start
+    on_test_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_validation_epoch_end
+
+
+def _as_checkpoint(save: Any) -> Any:
+    def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
+        entered = probes.enter("checkpoint")
+        try:
+            return save(*args, **kwargs)
+        finally:
+            if entered:
+                probes.leave()
+
+    return save_checkpoint
+
+
+def add_callback(trainer: Any) -> None:
+    if not any(isinstance(each, StepTimeCallback) for each in trainer.callbacks):
+        trainer.callbacks.insert(0, StepTimeCallback())

@@ -1,0 +1,260 @@
+"""Sees PyTorch fetch, copy, run forward and backward, step and save, and tells the driver.
+
+Modules and optimizers have public hooks. The rest has none, and is wrapped. Only the outermost
+phase is timed, and the module hook is off inside one: that keeps the cost apart from the depth.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from otel_steptime.diagnostics import guard
+from otel_steptime.integrations.driver import Driver, Phase, inside_named
+from otel_steptime.integrations.patches import Patches
+from otel_steptime.timing import current, torch_state
+from otel_steptime.timing.device import Boundary
+
+_ITER_GAP_NS = 5_000_000
+_GUARD = guard("the automatic instrumentation")
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.drivers: list[Driver] = []
+        self._patches = Patches()
+        self._thread = threading.current_thread()
+        self._busy: str | None = None
+        self._phase: Phase | None = None
+        self._switch_module_hook: Callable[[bool], None] = lambda on: None
+        self._end_of_forward: Any = None
+        self._optimizers = 0  # how deep one optimizer's step is in another's
+
+    def push(self, driver: Driver) -> None:
+        self._thread = threading.current_thread()
+        if self.drivers:
+            self.drivers[-1].close()
+        else:
+            self._patches.when_imported("torch", self._install)
+            self._patches.when_imported("accelerate.data_loader", self._install_accelerate)
+        self.drivers.append(driver)
+
+    def remove(self, driver: Driver) -> None:
+        if driver in self.drivers:
+            self.leave()
+            driver.close()
+            self.drivers.remove(driver)
+            if not self.drivers:
+                self._patches.undo()
+
+    def _install(self, torch: Any) -> None:
+        patches, eager = self._patches, torch.compiler.disable
+        patches.wrap(torch.utils.data.DataLoader, "__iter__", self._iterating)
+        patches.wrap(torch, "save", functools.partial(self._timing, "checkpoint"))
+        # Compiled code breaks its graph at these two in any case.
+        patches.wrap(torch.autograd, "backward", lambda f: eager(self._timing("backward", f)))
+        patches.wrap(torch.amp.GradScaler, "step", lambda f: eager(self._timing("optimizer", f)))
+        for method in ("to", "cuda"):
+            patches.wrap(torch.Tensor, method, functools.partial(self._copying, method == "cuda"))
+
+        hooks = importlib.import_module("torch.optim.optimizer")
+        patches.on_undo(hooks.register_optimizer_step_pre_hook(eager(self._before_step)).remove)
+        patches.on_undo(hooks.register_optimizer_step_post_hook(eager(self._after_step)).remove)
+
+        begin, end = eager(self._before_forward), eager(self.leave)
+
+        def after(module: Any, inputs: Any, output: Any) -> None:
+            if not torch_state.compiling() and threading.current_thread() is self._thread:
+                end()
+
+        def before(module: Any, inputs: Any) -> None:
+            if not torch_state.compiling():
+                begin(torch.nn.Module, module, inputs, after)
+
+        handle = torch.nn.modules.module.register_module_forward_pre_hook(before)
+        self._switch_module_hook = torch_state.hook_switch(handle)
+        patches.on_undo(handle.remove)
+        # It warns that the hook will also fire for the compiled wrapper, which is what we want.
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+
+    def _install_accelerate(self, module: Any) -> None:
+        # These read one batch ahead of the loop, so the loader inside them would tell too early.
+        for loader in (module.DataLoaderShard, module.DataLoaderDispatcher):
+            self._patches.wrap(loader, "__iter__", self._iterating)
+
+    def enter(self, name: str, subject: Any = None, at: Boundary | None = None) -> bool:
+        """Begin a phase, unless one is running. If so, `leave` must follow."""
+        if not self.drivers or threading.current_thread() is not self._thread:
+            return False
+        if self._busy == "optimizer" and name in ("data", "backward") and self._optimizers:
+            self._optimizers = 0  # its step has raised, and PyTorch has no hook for that
+            self.leave()
+        if self._busy or (recorder := current.get()) is None:
+            return False
+        self._busy = name
+        self._switch_module_hook(False)
+        with _GUARD:
+            self.drivers[-1].attach(recorder)
+            if not inside_named(name):
+                self._phase = self.drivers[-1].begin(recorder, name, subject, at)
+        return True
+
+    def leave(self, error: BaseException | None = None) -> None:
+        phase, self._phase, self._busy = self._phase, None, None
+        if self._end_of_forward is not None:
+            self._end_of_forward.remove()
+            self._end_of_forward = None
+        self._switch_module_hook(bool(self.drivers))
+        if phase is not None:
+            phase.end(error)
+
+    def tell(self, event: str, *arguments: Any) -> None:
+        if self.drivers and current.recorder and threading.current_thread() is self._thread:
+            with _GUARD:
+                getattr(self.drivers[-1], event)(*arguments)
+
+    def _timing(self, name: str, original: Any) -> Any:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            subject = kwargs.get("optimizer") or (args[1] if len(args) > 1 else None)
+            entered = not torch_state.compiling() and self.enter(name, subject)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                _hide_our_frame(error)
+                if entered:
+                    self.leave(error)
+                raise
+            if entered:
+                self.leave()
+                if name == "optimizer":  # a step that the scaler skips is a step too
+                    self.tell("stepped", subject)
+            return result
+
+        return timed
+
+    def _copying(self, always: bool, original: Any) -> Any:
+        timed = self._timing("to_device", original)
+
+        def copy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            plain = (
+                torch_state.compiling() or self._busy or not _uploads(tensor, args, kwargs, always)
+            )
+            try:
+                return (original if plain else timed)(tensor, *args, **kwargs)
+            except BaseException as error:
+                _hide_our_frame(error)
+                raise
+
+        return copy
+
+    def _iterating(self, original: Any) -> Any:
+        def iterate(loader: Any) -> Any:
+            recorder = None if self._busy or not self.drivers else current.get()
+            began = recorder.begin_boundary() if recorder else None
+            try:
+                iterator = original(loader)
+            except BaseException as error:
+                _hide_our_frame(error)
+                raise
+            if recorder is None or began is None:
+                return iterator
+            return _Batches(self, loader, iterator, (began, recorder.clock()))
+
+        return iterate
+
+    def _before_forward(self, base: Any, module: Any, inputs: Any, after: Any) -> None:
+        if self.enter("forward", inputs):
+            self._end_of_forward = base.register_forward_hook(module, after, always_call=True)
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if self._optimizers:
+            self._optimizers += 1
+            return None
+        if self._busy or threading.current_thread() is not self._thread:
+            return None
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._optimizers = int(self.enter("optimizer", optimizer))
+            return None
+
+        def timed_closure() -> Any:  # forward and backward run in here, and are not the optimizer
+            self._optimizers = 0
+            self.leave()
+            result = closure()
+            self._optimizers = int(self.enter("optimizer", optimizer))
+            return result
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": timed_closure}
+        return (args[0], timed_closure, *args[2:]), kwargs
+
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._optimizers and threading.current_thread() is self._thread:
+            self._optimizers -= 1
+            if not self._optimizers:
+                self.leave()
+                self.tell("stepped", optimizer)
+
+
+class _Batches(Iterator[Any]):
+    """Stands in for a DataLoader's iterator."""
+
+    def __init__(
+        self, probes: Probes, loader: Any, iterator: Any, made: tuple[Boundary, int]
+    ) -> None:
+        self._probes = probes
+        self._loader = loader
+        self._iterator = iterator
+        self._made: tuple[Boundary, int] | None = made
+
+    def __next__(self) -> Any:
+        probes, at = self._probes, None
+        if self._made and current.recorder:  # iter() is part of the first wait, if that follows it
+            at = self._made[0] if current.recorder.clock() - self._made[1] < _ITER_GAP_NS else None
+            self._made = None
+        entered = not torch_state.compiling() and probes.enter("data", self._loader, at)
+        try:
+            batch = next(self._iterator)
+        except BaseException as error:
+            _hide_our_frame(error)
+            if entered:
+                probes.leave(error)
+                probes.tell("loader_ended", self._loader)
+            raise
+        if entered:
+            probes.leave()
+            probes.tell("fetched", self._loader, batch)
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_iterator"), name)
+
+    def __del__(self) -> None:
+        self._probes.tell("loader_ended", self._loader)
+
+
+def _uploads(tensor: Any, args: Any, kwargs: Any, always: bool) -> bool:
+    """Whether this call copies from the host to a device. Moving a model is not a step's copy."""
+    if not tensor.is_cpu or type(tensor).__name__ == "Parameter":
+        return False
+    target = kwargs.get("device", args[0] if args else None)
+    target = getattr(target, "device", target)
+    if always or type(target) is int:
+        return True
+    kind = target if isinstance(target, str) else getattr(target, "type", "cpu")
+    return not str(kind).startswith("cpu")
+
+
+def _hide_our_frame(error: BaseException) -> None:
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+probes = Probes()

@@ -1,0 +1,102 @@
+"""`Trainer(callbacks=[StepTimeCallback()])` for Transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from otel_steptime.integrations.driver import Phase
+from otel_steptime.integrations.probes import probes
+from otel_steptime.integrations.trainer import TrainerSteps, missing_extra
+from otel_steptime.timing.device import Boundary
+from otel_steptime.timing.recorder import Recorder
+
+try:
+    from transformers import Trainer, TrainerCallback
+except ImportError as error:
+    raise missing_extra("transformers") from error
+
+__all__ = ["StepTimeCallback"]
+
+
+class _Steps(TrainerSteps):
+    control: Any = None
+
+    def begin(self, recorder: Recorder, name: str, subject: Any, at: Boundary | None) -> Phase:
+        if name == "data" and self.control.should_evaluate:  # no event says that it begins
+            self.eval.open(at)
+        return Phase(name, at)
+
+    def fetched(self, loader: Any, batch: Any) -> None:
+        loop = self.eval if self.eval.step else self.train
+        loop.add_batch(batch)
+        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+        if loop.step and mask is not None and getattr(mask, "ndim", 0) == 2:
+            loop.step.add_counts({"tokens": mask.count_nonzero()})
+
+
+class StepTimeCallback(TrainerCallback):
+    """Times the loops "train" and "eval", and logs step time and throughput as steptime/*."""
+
+    def __init__(self) -> None:
+        self._steps = _Steps()
+        self._saving = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        steps = self._steps
+        steps.stop()
+        steps.control = control
+        steps.start()
+        # By `on_log`, the integrations that report have had their turn already.
+        steps.patches.wrap(Trainer, "log", self._with_metrics)
+        if not args.eval_on_start:
+            steps.train.open(number=state.global_step)
+        else:
+            control.should_evaluate = True  # as it is about to; `on_evaluate` clears it
+
+    def _with_metrics(self, log: Any) -> Any:
+        def with_metrics(trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+            if "loss" in logs:
+                logs.update(self._steps.metrics())
+            return log(trainer, logs, *args, **kwargs)
+
+        return with_metrics
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._steps.train.open(number=state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._steps.advance(self._steps.train)
+        self.on_log(args, state, control)
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._steps.eval.step:
+            self._steps.advance(self._steps.eval)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._steps.eval.drop()
+        self.on_log(args, state, control)
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # It logs, evaluates and saves in that order, and no event says that a save begins.
+        if control.should_save and not (control.should_log or control.should_evaluate):
+            self._saving = self._saving or probes.enter("checkpoint")
+
+    on_epoch_end = on_log
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._saving:
+            self._saving = False
+            probes.leave()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_save(args, state, control)  # in case another callback called the save off
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._saving = False
+        self._steps.stop()
+
+
+def add_callback(trainer: Any) -> None:
+    if not any(isinstance(each, StepTimeCallback) for each in trainer.callback_handler.callbacks):
+        trainer.add_callback(StepTimeCallback())

@@ -1,0 +1,234 @@
+import io
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch.utils.data import DataLoader
+
+import otel_steptime as st
+from tests.support import loop, parts, python, rows, script, spend
+
+
+@pytest.fixture
+def job(run):
+    """A model whose forward takes a second, its optimizer, and a loader of 6 batches of 4."""
+
+    class Net(nn.Sequential):
+        def forward(self, x):
+            run.clock.advance(1)
+            return super().forward(x).sum()
+
+    net = Net(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 1)))
+    with st.instrument():
+        yield net, torch.optim.SGD(net.parameters(), 0.1), DataLoader(torch.ones(24, 2), 4)
+
+
+def outcome(name="train"):
+    st.shutdown()
+    table = loop(name)
+    return table["steps"], table["throughput"]["samples"]["mean"]
+
+
+@pytest.mark.parametrize("prefetched", [False, True])
+def test_a_loop_with_no_loader_takes_its_samples_from_the_input(job, prefetched):
+    net, optimizer, loader = job
+    for index, batch in enumerate(list(loader) if prefetched else torch.ones(6, 4, 2)):
+        net(batch).backward()
+        if index % 2:
+            optimizer.step()
+    assert outcome()[0] == 3 and loop()["step_s"]["mean"] == 2
+    assert loop()["throughput"]["samples"]["max"] == 4
+
+
+@pytest.mark.parametrize("with_loader", [True, False])
+def test_two_optimizers_make_one_step(job, with_loader):
+    critic, critic_optimizer, loader = job
+    generator = nn.Linear(2, 2)
+    generator_optimizer = torch.optim.SGD(generator.parameters(), 0.1)
+    for batch in loader if with_loader else torch.ones(6, 4, 2):
+        critic(batch).backward()
+        critic_optimizer.step()
+        critic(generator(batch)).backward()
+        generator_optimizer.step()
+    assert outcome() == (6, 2)
+
+
+def test_a_step_that_amp_skips_is_a_step(job):
+    net, optimizer, loader = job
+    scaler = torch.amp.GradScaler("cpu")
+    for index, batch in enumerate(loader):
+        optimizer.zero_grad()
+        scaler.scale(net(batch) * (float("inf") if index == 2 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() < 65536 and outcome() == (6, 4)
+    assert rows()["train/optimizer"]["count"] == 6
+
+
+@pytest.mark.parametrize("style", ["no_grad", "sloppy", "break", "new loader"])
+def test_validation_is_recognised_before_and_within_training(job, style):
+    net, optimizer, loader = job
+    held_out = DataLoader(torch.ones(6, 2), 2)
+
+    def validate():
+        for index, batch in enumerate(
+            DataLoader(torch.ones(6, 2), 2) if "new" in style else held_out
+        ):
+            with torch.set_grad_enabled(style == "sloppy"):
+                net(batch)
+            if style == "break" and index == 2:
+                break
+
+    validate()
+    for _epoch in range(2):
+        for index, batch in enumerate(loader):
+            net(batch).backward()
+            optimizer.step()
+            if index == 2:
+                validate()
+    assert (outcome(), outcome("eval")) == ((12, 4), (9, 2))
+
+
+def test_a_teachers_forward_without_gradients_is_part_of_training(job):
+    net, optimizer, loader = job
+    for batch in loader:
+        with torch.no_grad():
+            net(batch)
+        net(batch).backward()
+        optimizer.step()
+    assert outcome() == (6, 2) and list(st.summary().to_dict()["loops"]) == ["train"]
+
+
+def test_the_scripts_own_sections_combine_and_nothing_counts_twice(job, run):
+    net, optimizer, loader = job
+    for _epoch in range(2):
+        with st.section("epoch"):
+            for batch in loader:
+                spend(run.clock, "augment", 1)
+                with st.section("forward"):
+                    loss = net(batch)
+                with st.section("update"):
+                    loss.backward()
+                    optimizer.step()
+    assert outcome() == (12, 2)
+    assert {path.removeprefix("epoch/train/") for path in parts(loop())} == {
+        *("data", "augment", "forward", "update", "update/backward", "update/optimizer")
+    }
+
+
+def test_a_closure_is_not_the_optimizers_time(job):
+    net, optimizer, loader = job
+    for batch in loader:
+        optimizer.step(lambda batch=batch: net(batch).backward())
+    assert outcome() == (6, 4) and parts(loop())["train/optimizer"] == 0
+
+
+def test_copies_to_a_device_and_saves_are_found(job):
+    net, optimizer, loader = job
+    for batch in loader:
+        batch.to("meta"), batch.to(torch.float64), batch.to("cpu")
+        net(batch).backward()
+        optimizer.step()
+        torch.save(net.state_dict(), io.BytesIO())
+    st.shutdown()
+    assert rows()["train/to_device"]["count"] == rows()["train/checkpoint"]["count"] == 6
+    assert "train/checkpoint" not in parts(loop())
+
+
+@pytest.mark.parametrize("what", ["module", "function", "whole step"])
+def test_it_adds_no_graph_break_or_recompile(run, what):
+    def graphs():
+        torch._dynamo.reset()
+        counter, net = CompileCounter(), nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        target = net if what == "module" else lambda x: net(x.to(torch.float32))
+        forward = (
+            net if what == "whole step" else torch.compile(target, backend=counter, fullgraph=True)
+        )
+
+        def step(batch):
+            forward(batch).sum().backward()
+            optimizer.step()
+
+        step = torch.compile(step, backend=counter) if what == "whole step" else step
+        for batch in DataLoader(torch.ones(24, 2), 4):
+            step(batch)
+        return counter.frame_count, counter.op_count
+
+    expected = graphs()
+    with st.instrument():
+        assert graphs() == expected
+    assert loop()["steps"] == 6
+    assert what != "module" or rows()["train/forward"]["count"] == 6
+
+
+def test_undo_leaves_pytorch_as_it_was(run):
+    def state():
+        hooks = torch.nn.modules.module._global_forward_pre_hooks
+        return DataLoader.__iter__, torch.save, torch.Tensor.to, len(hooks), list(sys.meta_path)
+
+    before = state()
+    instrumentation = st.instrument()
+    assert state() != before and st.instrument() is instrumentation
+    instrumentation.undo()
+    assert state() == before
+
+
+def test_tracebacks_show_none_of_our_frames(job):
+    net, _, _ = job
+    calls = (
+        lambda: next(iter(DataLoader([object()]))),
+        lambda: torch.ones(2).backward(),
+        lambda: torch.ones(2).to("nowhere"),
+        lambda: net(torch.ones(5)),
+    )
+    for call in calls:
+        with pytest.raises((TypeError, RuntimeError)) as caught:
+            call()
+        assert "otel_steptime/" not in "".join(traceback.format_exception(caught.value))
+
+
+RUN = ("-m", "otel_steptime", "run")
+LOOK_AROUND = """
+    import signal, sys
+    print(sys.argv, sys.path, __name__, __file__, sorted(globals()), signal.getsignal(15))
+    print("torch" in sys.modules, flush=True)
+    {ending}
+"""
+
+
+@pytest.mark.parametrize("target", [["job.py"], ["-m", "job"]])
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("sys.exit(3)", 3), ("1 / 0", 1), ("raise KeyboardInterrupt", -signal.SIGINT)],
+)
+def test_the_script_sees_what_it_would_under_python(tmp_path, target, ending, status):
+    script(tmp_path, LOOK_AROUND.format(ending=ending))
+    arguments = (*target, "--timing", "-m", "--", "a b")
+    out, err = python(*arguments, cwd=tmp_path, status=status)
+    our_out, our_err = python(*RUN, *arguments, cwd=tmp_path, status=status)
+    assert our_out == out and our_err.startswith(err)
+    assert "No training step was found: the script used no DataLoader" in our_err
+
+
+def test_without_an_optimizer_it_says_why_and_what_to_add(job):
+    net, _, loader = job
+    for batch in loader:
+        net(batch).backward()
+    st.shutdown()
+    assert "no torch.optim optimizer stepped" in st.summary().to_dict()["run"]["notes"][0]
+
+
+def test_it_works_under_opentelemetry_instrument(tmp_path):
+    launcher = Path(sys.executable).with_name("opentelemetry-instrument")
+    if not launcher.exists():
+        pytest.skip("opentelemetry-instrumentation is not installed")
+    example = Path(__file__).parents[2] / "examples/unmodified.py"
+    env = {"PATH": f"{launcher.parent}{os.pathsep}{os.environ['PATH']}"}
+    assert "Loop train  64 steps" in python(launcher, "python", example, cwd=tmp_path, env=env)[1]
