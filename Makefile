@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CACHE = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/otel-steptime
 
+export UV_SYSTEM_CERTS = 1
+
 .PHONY: help demo test test-servers test-gpu test-install test-lowest lint bench jaeger demo-jaeger
 
 help:
@@ -35,7 +37,7 @@ test-gpu: $(STAMP) ## run the device contract on real CUDA
 
 test-install: $(STAMP) ## install a wheel into a new environment, and use it there
 	rm -rf dist && $(BIN)/python -m build --wheel --outdir dist . > /dev/null
-	PYTHON=$(PYTHON) tests/project/install.sh $(CURDIR)/dist/*.whl
+	UV=$(abspath $(BIN))/uv PYTHON=$(PYTHON) tests/project/install.sh $(CURDIR)/dist/*.whl
 
 test-lowest: $(STAMP) ## run the tests on the lowest versions that pyproject.toml allows
 	$(BIN)/uv venv --quiet --allow-existing --python $(or $(LOWEST_PYTHON),3.10) $(CACHE)/lowest

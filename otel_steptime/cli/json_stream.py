@@ -49,7 +49,7 @@ def _open(stack: ExitStack, path: Path) -> Iterator[str]:
         bar = wrap_file(
             raw, size, description="Reading", console=Console(stderr=True), transient=True
         )
-        raw = io.BufferedReader(stack.enter_context(bar))  # type: ignore[type-var]
+        raw = io.BufferedReader(stack.enter_context(bar))
     if raw.peek(2).startswith(b"\x1f\x8b"):
         raw = gzip.GzipFile(fileobj=raw)
     return _decoded(raw)

@@ -8,6 +8,7 @@ import marshal
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from otel_steptime import attributes as names
 from otel_steptime.cli.json_stream import InputError, tell
@@ -53,7 +54,8 @@ class SpanStore:
                     world_size=max(rank + 1, _small(resource.get(names.WORLD_SIZE, 1))),
                 )
             trace = span.trace_id.to_bytes(16, "big")
-            yield run, rank, trace, span.start_ns, span.end_ns, marshal.dumps(tuple(span))
+            fields: tuple[Any, ...] = tuple(span)
+            yield run, rank, trace, span.start_ns, span.end_ns, marshal.dumps(fields)
 
     def by_start(self) -> Iterator[tuple[Identity, SpanData]]:
         """Rank by rank, and outer spans before inner ones."""

@@ -14,7 +14,7 @@ def compile_backend(backend: str | Callable[..., Any] = "inductor") -> Callable[
     """For `torch.compile(model, backend=...)`: `backend`, with a "compile" section a graph."""
     import torch
 
-    names = torch.compiler.list_backends(exclude_tags=())  # type: ignore[no-untyped-call]
+    names = torch.compiler.list_backends(exclude_tags=())
     if not callable(backend) and backend not in names:
         raise ValueError(f"backend must be a callable or one of {names}, got {backend!r}")
 

@@ -91,7 +91,7 @@ def flame(summary: Summary, colour: Palette) -> str:
     for row in summary.sections:
         in_children[row.path[:-1]] += row.total_s
     # For each parent: where its next child goes, and the width of a second there.
-    places = {(): (0.0, 1 / (in_children[()] or 1))}
+    places: dict[Path, tuple[float, float]] = {(): (0.0, 1 / (in_children[()] or 1))}
     boxes, depth = [], 0
     for row in summary.sections:
         if row.path[:-1] not in places or len(row.path) > _MAX_DEPTH:

@@ -26,7 +26,8 @@ def totals_to_json(totals: Totals) -> str:
 
 
 def totals_from_json(text: str | bytes) -> Totals:
-    return totals_from_data(dict(json.loads(text)))
+    data = json.loads(text)
+    return totals_from_data(data if isinstance(data, dict) else {})
 
 
 def totals_from_data(data: dict[str, object]) -> Totals:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import time
+from typing import TypeVar
 
 from otel_steptime.timing.device_timer import apply_times
 from otel_steptime.timing.section import Section
+
+S = TypeVar("S", bound="Stopwatch")
 
 
 class Stopwatch(Section):
     _unrecorded_ns = 0
 
-    def run(self) -> Stopwatch:
+    def run(self: S) -> S:
         self._unrecorded_ns = time.perf_counter_ns()
         return self.begin()
 

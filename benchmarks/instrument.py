@@ -1,0 +1,69 @@
+"""What automatic instrumentation costs a step, on the demo's model and on 1,000 small modules.
+
+Timed and untimed steps alternate in one process, and the medians of their CPU times are compared.
+TraceML cannot be undone, so it gets a process of its own, with its untimed steps first.
+"""
+
+import contextlib
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import otel_steptime as st
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import demo
+
+torch.set_num_threads(1)
+
+
+def job(name):
+    if name == "demo":
+        model, batch = demo.Model(), torch.randint(256, (demo.BATCH, demo.CONTEXT + 1))
+    else:
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(int(name))))
+        batch = torch.ones(2, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+
+    def steps(count, around=contextlib.nullcontext):
+        times = []
+        for _ in range(count):
+            began = time.process_time()
+            with around():
+                model(batch).sum().backward()
+                optimizer.step()
+            times.append(time.process_time() - began)
+        return times[2:]  # the first holds the search for optimizers
+
+    return model, steps
+
+
+def show(label, pairs):
+    base = statistics.median(plain for plain, _ in pairs)
+    extra = statistics.median(timed - plain for plain, timed in pairs)
+    print(f"{label}: {base * 1e3:.1f} ms a step, {extra * 1e6:+.0f} us ({extra / base:+.1%})")
+
+
+if sys.argv[1:]:
+    import traceml_ai
+
+    model, steps = job("1000")
+    plain = min(steps(100))
+    traceml_ai.init(mode="auto")
+    show("TraceML, 1000", [(plain, min(steps(100, lambda: traceml_ai.trace_step(model))))])
+else:
+    st.setup(print_summary=False)
+    for name in ("demo", "10", "1000"):
+        _, steps = job(name)
+        pairs = []
+        for _ in range(25):
+            plain = min(steps(6))
+            with st.instrument():
+                pairs.append((plain, min(steps(6))))
+        show(f"ours, {name}", pairs)
+    subprocess.run([sys.executable, __file__, "traceml"], check=True)

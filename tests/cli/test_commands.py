@@ -1,0 +1,193 @@
+import gzip
+import json
+import random
+
+import pytest
+
+import otel_steptime as st
+from otel_steptime.cli import json_stream
+from otel_steptime.cli.main import main
+from tests.support import rows, slow_loader, spend
+
+
+@pytest.fixture
+def save(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "20")
+
+    def save(name="a", forward=0.08, noise=0.0, seed=0, section="forward", **settings):
+        rng = random.Random(seed)
+        run = start(run_dir=tmp_path / name, exporter=None, **settings)
+        with st.section("epoch"):
+            for number in st.steps(slow_loader(run.clock, 0.02, range(40)), samples=32):
+                spend(run.clock, section, forward * rng.lognormvariate(0, noise))
+                if number == 20:
+                    with st.step("eval"):
+                        run.clock.advance(1)
+        st.shutdown()
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def steptime(capsys):
+    def steptime(*arguments, status=0):
+        capsys.readouterr()
+        assert main(list(map(str, arguments))) == status
+        return capsys.readouterr()
+
+    return steptime
+
+
+@pytest.fixture
+def as_json(steptime):
+    return lambda *arguments: json.loads(steptime("report", *arguments, "--format=json").out)
+
+
+def test_a_folder_and_its_summary_give_the_report_that_was_printed(save, steptime, as_json):
+    folder = save()
+    assert steptime("report", folder).out == f"{st.summary()}\n"
+    assert as_json(folder / "summary.json") == st.summary().to_dict()
+
+
+def test_spans_alone_give_the_same_figures_and_say_what_they_cover(save, as_json):
+    whole = as_json(save() / "rank-0.spans.jsonl")
+    expected = st.summary().to_dict()
+    assert rows(whole) == rows(expected) and not whole["run"]["overlapping"]
+    for key in ("throughput", "overall_throughput", "data_share", "sections"):
+        assert whole["loops"]["train"][key] == expected["loops"]["train"][key]
+    sampled = as_json(save("b", trace_every=4) / "rank-0.spans.jsonl")
+    assert "traced steps only" in sampled["run"]["notes"][0]
+    assert sampled["loops"]["train"]["throughput"]["samples"]["mean"] == 320
+    assert sampled["loops"]["train"]["overall_throughput"]["samples"] is None
+
+
+def test_a_second_run_goes_beside_the_first(save, steptime, as_json):
+    folder = save(run_id="same")
+    before = (folder / "summary.json").read_bytes()
+    save(run_id="same", forward=0.18)
+    assert (folder / "summary.json").read_bytes() == before
+    assert f"The newest is {folder / 'same'}" in steptime("report", folder).err
+    assert as_json(folder / "same")["loops"]["train"]["step_s"]["mean"] == 0.2
+
+
+def shuffled(text):
+    requests = [json.loads(line) for line in text.splitlines()]
+    (entry,) = requests[0]["resourceSpans"]
+    spans = [s for r in requests for s in r["resourceSpans"][0]["scopeSpans"][0]["spans"]]
+    random.Random(0).shuffle(spans)
+    return "\n".join(
+        json.dumps({"resourceSpans": [entry | {"scopeSpans": [{"spans": [span]}]}]})
+        for span in spans
+    )
+
+
+FORMS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "crlf and blank lines": lambda text: text.replace("\n", "\r\n\r\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "pretty": lambda text: "".join(
+        json.dumps(json.loads(x), indent=2) for x in text.splitlines()
+    ).encode(),
+    "numbers as strings": lambda text: "\n".join(
+        json.dumps(json.loads(x, parse_int=str)) for x in text.splitlines()
+    ).encode(),
+    "any order": lambda text: shuffled(text).encode(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_as_users_save_it_reads_like_a_clean_one(save, as_json, tmp_path, form, monkeypatch):
+    monkeypatch.setattr(json_stream, "_CHUNK", 997)
+    clean = save(section="数据") / "rank-0.spans.jsonl"
+    (tmp_path / "saved").write_bytes(FORMS[form](clean.read_text()))
+    assert as_json(tmp_path / "saved") == as_json(clean)
+
+
+def test_a_cut_off_last_line_loses_only_that_line(save, steptime, tmp_path):
+    lines = (save() / "rank-0.spans.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "whole").write_text("".join(lines[:-1]))
+    (tmp_path / "cut").write_text("".join(lines)[:-50])
+    out, err = steptime("report", tmp_path / "cut")
+    assert out == steptime("report", tmp_path / "whole").out
+    assert f"line {len(lines)} is cut off" in err
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"\n", "is empty"),
+        (b"step,loss\n1,2\n", "not OTLP JSON"),
+        (b"\x89PNG\r\n\x1a\n\xff", "not UTF-8"),
+        (b'{"traceEvents": []}', "no 'resourceSpans'"),
+        (b'{"resourceSpans": []}', "no spans"),
+        (b'{"resourceSpans": [{"scopeSpans": [{"spans": [{}]}]}]}', "not valid OTLP"),
+        (b'{"resourceSpans": []}\n{"a": nope}\n{}', "line 2"),
+        (b'{"schema": 2}', "newer otel-steptime"),
+        (b'{"schema": 1}', "'run' is missing"),
+        (b'{"a":' + b"[" * 200_000, "nested too deeply"),
+        (b'{"a":"' + b"x" * (2 << 20), "over the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_gets_one_line_and_exit_2(steptime, tmp_path, content, cause, monkeypatch):
+    monkeypatch.setattr(json_stream, "MAX_OBJECT_CHARS", 1 << 20)
+    if content is not None:
+        (tmp_path / "file").write_bytes(content)
+    (line,) = steptime("report", tmp_path / "file", status=2).err.splitlines()
+    assert cause in line
+
+
+def test_a_foreign_or_newer_folder_is_refused(steptime, tmp_path):
+    assert "not a run folder" in steptime("report", tmp_path, status=2).err
+    (tmp_path / "run.json").write_text('{"format": 2}')
+    assert "format 2" in steptime("export", tmp_path, status=2).err
+
+
+def test_a_name_stays_text_in_every_format(save, steptime):
+    folder = save(section="<script>a|b*")
+    assert "<script>a|b*" in steptime("report", folder).out
+    assert "&lt;script&gt;a\\|b\\*" in steptime("report", folder, "--format=markdown").out
+    assert "<script" not in steptime("report", folder, "--format=html").out
+
+
+@pytest.mark.parametrize(
+    ("after", "limit", "status", "verdict"),
+    [
+        ({"forward": 0.1}, "5%", 1, "slower"),
+        ({"forward": 0.1}, "25", 0, "slower"),
+        ({"forward": 0.04}, "5%", 0, "faster"),
+        ({"seed": 1}, "0%", 0, "within noise"),
+    ],
+)
+def test_compare_fails_on_a_regression_beyond_noise(save, steptime, after, limit, status, verdict):
+    runs = save("a", noise=0.05), save("b", noise=0.05, **after)
+    out = steptime("compare", *runs, "--fail-above", limit, status=status).out
+    for label in ("step time", "samples/s", "forward"):
+        assert next(line for line in out.splitlines() if label in line).endswith(verdict)
+
+
+def test_compare_refuses_runs_with_no_steady_steps(save, steptime):
+    assert "no loop" in steptime("compare", save(), save("b", warmup_steps=99), status=2).err
+
+
+def test_send_replays_every_span(save, steptime, receiver, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", receiver.protocol)
+    command = ("send", save(), "--endpoint", f"127.0.0.1:{receiver.port}")
+    assert "Sent 122 spans" in steptime(*command).out and len(receiver.spans) == 122
+    assert receiver.named("train")[0].links[0].span_id == receiver.named("epoch")[0].span_id
+    receiver.answer = 401
+    assert "took 0 spans" in steptime(*command, status=1).err
+
+
+def test_export_writes_nested_trace_events(save, steptime):
+    _, epoch, step, data, forward, *rest = json.loads(steptime("export", save()).out)["traceEvents"]
+    assert [(e["name"], e["ts"], e["dur"]) for e in (epoch, step, data, forward)] == [
+        ("epoch", 0, 5e6),
+        ("train", 0, 1e5),
+        ("data", 0, 2e4),
+        ("forward", 2e4, 8e4),
+    ]
+    assert len(rest) == 118 and {event["tid"] for event in rest} == {0}

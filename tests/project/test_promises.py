@@ -1,0 +1,73 @@
+"""What a release promises. A change here breaks somebody's program or saved run."""
+
+import ast
+import inspect
+import json
+from pathlib import Path
+
+import otel_steptime as st
+from otel_steptime import attributes, testing
+from otel_steptime.cli.inputs import load_summary
+from tests.support import ROOT
+
+SAVED = Path(__file__).with_name("format-1")
+
+
+def test_the_public_names():
+    names = """Hook MultiTimer Run StepFigures Summary SummaryProcessor Timer compile_backend count
+    fastest fetches instrument mark_step section setup shutdown step step_info steps summary"""
+    assert sorted(st.__all__) == names.split()
+    assert all(callable(getattr(st, name)) for name in st.__all__)
+    assert testing.__all__ == ["Capture", "FakeClock", "SimulatedDevice", "capture"]
+    settings = """service_name endpoint exporter tracer_provider timing device warmup_steps
+    trace_every run_dir print_summary clock ui_url exit_timeout handle_signals nvtx log_every hooks
+    stall_after run_id trace_ranks data_parallel_size"""
+    assert list(inspect.signature(st.setup).parameters) == settings.split()
+
+
+def test_the_span_attributes():
+    names = """category compile.operators count. device_ns fastest.baseline_ns fastest.candidate_ns
+    fastest.decision fastest.name gc_ns host_fallback host_ns interrupted local_rank loop path pause
+    paused_ns rank run_id slow spans_left_out stall.path stall.stacks step uncounted warmup
+    world_size"""
+    ours = sorted(value for name, value in vars(attributes).items() if name.isupper())
+    assert ours == [f"steptime.{name}" for name in names.split()]
+    documented = (ROOT / "docs/spans.md").read_text()
+    assert [name for name in ours if name not in documented] == []
+
+
+def contains(new, old):
+    if isinstance(old, dict):
+        return all(key in new and contains(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(contains, new, old))
+    return new == old
+
+
+def test_a_saved_run_opens_whole_and_the_summary_keeps_its_keys(tmp_path):
+    saved = json.loads((SAVED / "summary.json").read_text())
+    assert saved["ranks"] and saved["findings"] and saved["loops"]["train"]["history"]
+    assert contains(load_summary(SAVED).to_dict(), saved)
+    for file in SAVED.glob("rank-*"):
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    (tmp_path / "run.json").write_bytes((SAVED / "run.json").read_bytes())
+    assert contains(load_summary(tmp_path).to_dict()["sections"], saved["sections"])
+    assert load_summary(SAVED / "rank-1.spans.jsonl").to_dict()["loops"]["train"]["steps"] == 6
+
+
+# Each may import only those before it.
+LAYERS = """attributes diagnostics timing summary settings report export live ranks sigterm pipeline
+ending run lifecycle testing integrations cli __main__ __init__"""
+
+
+def test_imports_run_one_way():
+    order, wrong = LAYERS.split(), set()
+    for file in (ROOT / "otel_steptime").rglob("*.py"):
+        own = file.relative_to(ROOT / "otel_steptime").with_suffix("")
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("otel_steptime"):
+                for used in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    reads_model_only = own.parts[0] != "report" or used in ("summary", "report")
+                    if order.index(used) > order.index(own.parts[0]) or not reads_model_only:
+                        wrong.add((own.as_posix(), used))
+    assert wrong == {("summary/model", "report")}  # `str(summary)`

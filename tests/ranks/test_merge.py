@@ -1,0 +1,86 @@
+import dataclasses
+import json
+import pickle
+
+import pytest
+
+import otel_steptime as st
+from otel_steptime.ranks import launch as launchers
+from otel_steptime.summary.merge import Merger
+from otel_steptime.summary.saved import totals_from_json
+from tests.support import finish, launch, spend
+
+
+def merged(start, tmp_path, ranks, **settings):
+    """`ranks` holds, for each rank, its seconds in each section of a step."""
+    merger = Merger()
+    for rank, sections in enumerate(ranks):
+        run = start(run_dir=tmp_path / str(rank), exporter=None, **settings)
+        for _ in st.steps(range(10), samples=32):
+            for name, seconds in zip(("forward", "backward", "optimizer"), sections, strict=True):
+                spend(run.clock, name, seconds)
+        st.shutdown()
+        totals = totals_from_json((tmp_path / str(rank) / "rank-0.totals.json").read_text())
+        totals.identity = dataclasses.replace(
+            totals.identity, rank=rank, host=f"node{rank}", world_size=len(ranks)
+        )
+        merger.add(totals)
+    return merger.summary().to_dict()
+
+
+@pytest.mark.parametrize(("size", "expected"), [(None, 64), (1, 32)])
+def test_ranks_that_share_a_batch_count_it_once(start, tmp_path, size, expected):
+    summary = merged(start, tmp_path, [(0.5, 0.5, 0)] * 2, data_parallel_size=size)
+    assert summary["loops"]["train"]["throughput"]["samples"]["mean"] == expected
+    assert summary["loops"]["train"]["throughput"]["steps"]["mean"] == 1
+    assert summary["findings"] == []
+
+
+@pytest.mark.parametrize("others", [1, 3])
+@pytest.mark.parametrize(
+    ("slow", "section"), [((0.08, 0.05, 0.01), "forward"), ((0.03, 0.05, 0.06), "optimizer")]
+)
+def test_the_straggler_is_slow_outside_the_collective(start, tmp_path, others, slow, section):
+    (finding,) = merged(start, tmp_path, [(0.03, 0.1, 0.01)] * others + [slow])["findings"]
+    assert (finding["rank"], finding["host"]) == (others, f"node{others}")
+    assert (finding["section"], finding["cost_s"]) == (["train", section], 0.05)
+
+
+@pytest.mark.parametrize(
+    "text", [pickle.dumps(print), b"[]", b'{"format": 1, "totals": {"rows": 3}}']
+)
+def test_what_a_rank_sends_is_data_or_an_error(text):
+    with pytest.raises(ValueError):
+        totals_from_json(text)
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("RANK=5 LOCAL_RANK=1 WORLD_SIZE=8 SLURM_PROCID=1 SLURM_NTASKS=2", (5, 1, 8)),
+        ("SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_NTASKS=4 SLURM_STEP_ID=0", (3, 1, 4)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", (0, 0, 1)),
+        ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_SIZE=3", (2, 2, 3)),
+        ("RANK=high WORLD_SIZE=2", (0, 0, 1)),
+    ],
+)
+def test_the_rank_comes_from_the_innermost_launcher(monkeypatch, variables, expected):
+    for pair in variables.split():
+        monkeypatch.setenv(*pair.split("="))
+    assert dataclasses.astuple(launchers.detect()) == expected
+
+
+def test_slurm_ranks_meet_in_the_run_folder_and_only_some_trace_routine_steps(tmp_path):
+    code = "import otel_steptime as st\nfor _ in st.steps(range(3)): pass"
+    env = {
+        "SLURM_JOB_ID": "7",
+        "SLURM_STEP_ID": "0",
+        "SLURM_NTASKS": "3",
+        "STEPTIME_TRACE_RANKS": "0,2",
+    }
+    env["STEPTIME_RUN_DIR"] = str(tmp_path)
+    jobs = [launch("-c", code, env=env | {"SLURM_PROCID": str(rank)}) for rank in range(3)]
+    errors = [finish(job)[1] for job in jobs]
+    assert "3 ranks" in errors[0] and errors[1:] == ["", ""]
+    export = json.loads((tmp_path / "summary.json").read_text())["export"]
+    assert (export["sent"], export["not_traced"]) == (12, 6)

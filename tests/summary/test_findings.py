@@ -1,0 +1,102 @@
+import gc
+import random
+
+import pytest
+from pytest import approx
+
+import otel_steptime as st
+from tests.support import findings, loop, slow_loader, spend
+
+
+def train(run, steps=200, data=0.002, seed=0, noise=0.05, extra=lambda number: None):
+    rng = random.Random(seed)
+    for number in st.steps(slow_loader(run.clock, data, range(steps))):
+        for name, seconds in (("forward", 0.03), ("backward", 0.05)):
+            spend(run.clock, name, seconds * rng.lognormvariate(0, noise))
+        extra(number)
+
+
+def test_data_bound_gives_the_share_and_the_speed_up(run):
+    train(run, data=0.08, noise=0)
+    (finding,) = findings()
+    assert (finding["kind"], finding["section"]) == ("data_bound", ["train", "data"])
+    assert (finding["data_share"], finding["speedup"]) == (0.5, 2)
+
+
+def test_slow_steps_are_named_with_their_section_and_trace(start):
+    run = start(trace_every=1000)
+
+    def hiccup(number):
+        with st.section("log"):
+            spend(run.clock, "upload", {37: 0.9, 111: 2}.get(number, 0.001))
+
+    train(run, extra=hiccup)
+    st.shutdown()
+    assert [(f["kind"], f["step"]) for f in findings()] == [("slow_step", 111), ("slow_step", 37)]
+    (span,) = (s for s in run.spans if s.attributes.get("steptime.step") == 111)
+    assert findings()[0]["section"] == ["train", "log", "upload"]
+    assert f"{span.context.trace_id:032x}" in findings()[0]["message"]
+
+
+def test_one_stall_in_the_loader_is_a_slow_step_and_not_data_bound(run):
+    for _ in st.steps(run.clock.advance(9 if n == 20 else 0.001) for n in range(50)):
+        spend(run.clock, "forward", 0.1)
+    assert [(f["kind"], f["section"]) for f in findings()] == [("slow_step", ["train", "data"])]
+
+
+def test_time_in_the_garbage_collector_is_named(run):
+    class Cycle:
+        def __del__(self):
+            run.clock.advance(1)
+
+    def collect(number):
+        if number == 50:
+            cycle = Cycle()
+            cycle.itself = cycle
+            del cycle
+            gc.collect()
+
+    train(run, extra=collect)
+    (finding,) = findings()
+    assert finding["gc_s"] == 1 and "garbage collector ran for 1.00 s" in finding["message"]
+
+
+@pytest.mark.parametrize("how", ["paused", "section", "once", "unnamed", "always entered", "eval"])
+def test_a_regular_checkpoint_or_validation_is_no_anomaly(run, how):
+    def routine(number):
+        due = number == 100 if how == "once" else number % 20 == 19
+        if how == "always entered":
+            spend(run.clock, "callbacks", 2 * due)
+        elif due and how == "unnamed":
+            run.clock.advance(2)
+        elif due and how == "eval":
+            for _ in st.steps(range(5), "eval"):
+                run.clock.advance(0.4)
+        elif due:
+            spend(run.clock, "checkpoint" if how == "once" else "dump", 2, pause=how == "paused")
+
+    train(run, 400, extra=routine)
+    assert findings() == []
+
+
+def test_slowdown_names_the_section_that_grows(run):
+    train(run, 1000, extra=lambda number: spend(run.clock, "log", number * 5e-5))
+    (finding,) = findings()
+    assert (finding["kind"], finding["section"]) == ("slowdown", ["train", "log"])
+    assert finding["last_s"] - finding["first_s"] == approx(0.0375, rel=0.1)
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.15, 0.5])
+@pytest.mark.parametrize("steps", [30, 300, 2000])
+def test_noisy_healthy_runs_get_no_finding(start, noise, steps):
+    for seed in range(4):
+        train(start(exporter=None), steps, seed=seed, noise=noise)
+        assert findings() == []
+
+
+def test_the_history_is_bounded_and_keeps_the_spikes(start):
+    run = start(exporter=None)
+    train(run, 5000, extra=lambda number: run.clock.advance(3 * (number == 1234)))
+    history = loop()["history"]
+    assert len(history) <= 256 and sum(point["steps"] for point in history) == 5000
+    assert max(history, key=lambda point: point["max_s"])["max_step"] == 1234
