@@ -74,14 +74,13 @@ class Run:
         settings, self._settings = self._settings, None
         assert settings is not None
         diagnostics.forget_warnings()
-        _set_log_level()
         engine = self._engine = Engine(settings, alone=self._alone, each_second=_rearm)
         _hook_into_process(settings)
         engine.begin()
         current.recorder = engine.recorder
         engine.pipeline.hooks.call("begin")
 
-    def _end(self, deadline: float = math.inf) -> None:
+    def _end(self) -> None:
         self._settings = None
         if self._engine is None:
             return
@@ -91,7 +90,7 @@ class Run:
                     with diagnostics.guard("ending the run"):
                         self._engine.notes += filter(None, [callback()])
                 current.recorder = None
-            self._engine.end(deadline, signalled=deadline < math.inf)
+            self._engine.end(_deadline)
         finally:
             if _sigterm is not None and self is _run:
                 _sigterm.disarm()
@@ -140,7 +139,7 @@ def setup(
     arguments = dict(locals())
     global _run
     current.disabled = current.disabled_by_environment()
-    run = Run(None if current.disabled else make_settings(arguments))
+    run = Run(None if current.disabled else _prepare(arguments))
     with _lock:
         if _run is not None:
             _run._end()
@@ -180,10 +179,15 @@ def start_for_section() -> Recorder | None:
         if _run is None and not current.disabled_by_environment():
             _run = Run(Settings())
             with diagnostics.guard("reading the STEPTIME_* variables"):
-                _run = Run(make_settings(from_environment()))
+                _run = Run(_prepare(from_environment()))
         if _run and _run._settings:
-            with diagnostics.guard("starting the timer"):
+            fallback = dataclasses.replace(_run._settings, otel_variables=False, run_dir=None)
+            with diagnostics.guard("setting up the export"):
                 _run._begin()
+            if _run._engine is None:  # the summary needs neither
+                _run = Run(fallback, alone=_run._alone)
+                with diagnostics.guard("starting the timer"):
+                    _run._begin()
     return current.recorder
 
 
@@ -199,7 +203,7 @@ def _in_main_import() -> bool:
     return bool(sys.modules["__mp_main__"].__name__ == "__mp_main__")
 
 
-def _set_log_level() -> None:
+def _prepare(arguments: dict[str, Any]) -> Settings:
     if name := variable("STEPTIME_LOG_LEVEL"):
         levels = {each: each.upper() for each in ("debug", "info", "warning", "error", "critical")}
         allowed = "one of " + ", ".join(levels)
@@ -207,6 +211,7 @@ def _set_log_level() -> None:
         diagnostics.logger.setLevel(level)
         if level in ("DEBUG", "INFO") and not diagnostics.logger.hasHandlers():
             diagnostics.logger.addHandler(logging.StreamHandler())  # the fallback shows warnings
+    return make_settings(arguments)
 
 
 def _hook_into_process(settings: Settings) -> None:
@@ -238,9 +243,14 @@ def at_exit() -> None:
             exec("raise KeyboardInterrupt")
 
 
-def _on_sigterm(deadline: float) -> None:
+def _on_sigterm() -> None:
     if _run is not None:
-        _run._end(deadline)
+        _run._end()
+
+
+def _deadline() -> float:
+    """Asked again and again, since SIGTERM may come while the run is ending already."""
+    return (_sigterm.deadline if _sigterm else None) or math.inf
 
 
 def _is_counting() -> bool:
@@ -266,9 +276,10 @@ def _in_child() -> None:
     if _sigterm is not None:
         _sigterm.forget()
     engine = current_engine()
-    if engine is not None:
-        _inherited.append(_run)
-        engine.recorder.disown()
+    if _run is not None and engine is not None:
+        _inherited.append(engine)
+        engine.disown()
+        _run._engine = None  # the child may leave the parent's `with setup():` block
         own = dataclasses.replace(
             engine.settings, exporter=None, tracer_provider=None, hooks=(), run_id=None
         )

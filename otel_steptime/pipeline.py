@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 
 from opentelemetry.trace import SpanContext
@@ -10,6 +11,7 @@ from otel_steptime.export.tracing import Tracing
 from otel_steptime.live import debug_log
 from otel_steptime.live.hooks import Hooks
 from otel_steptime.live.progress import Progress
+from otel_steptime.report import stderr, tables
 from otel_steptime.settings import Settings
 from otel_steptime.summary.processor import SummaryProcessor
 from otel_steptime.summary.totals import Identity
@@ -19,19 +21,15 @@ from otel_steptime.timing.record import Record
 class Pipeline:
     """The recorder's listener."""
 
-    def __init__(
-        self, settings: Settings, identity: Identity, between_steps: Callable[[], None]
-    ) -> None:
-        self.processor = SummaryProcessor(settings.warmup_steps)
+    def __init__(self, settings: Settings, identity: Identity, upkeep: Callable[[], None]) -> None:
+        self.accumulator = SummaryProcessor(settings.warmup_steps).accumulator
         self.tracing = Tracing(identity, settings.trace_every, settings.trace_ranks)
         self.progress = Progress(settings.log_every)
         self.hooks = Hooks(settings.hooks)
-        self._between_steps = between_steps
+        self._upkeep = upkeep
 
     def take(self, records: list[Record]) -> None:
-        finished = self.processor.accumulator.add(
-            records, lone_sections=bool(self.tracing.outboxes)
-        )
+        finished = self.accumulator.add(records, lone_sections=bool(self.tracing.outboxes))
         if debug_log.wanted():
             debug_log.log_sections(records)
         if self.tracing.outboxes:
@@ -48,7 +46,14 @@ class Pipeline:
         return self.tracing.span_context(record)
 
     def between_steps(self) -> None:
-        self._between_steps()
+        self._upkeep()
+        if self.hooks.hooks:
+            self.hooks.deliver()
+        if self.progress.lines:
+            with contextlib.suppress(IndexError):
+                while line := self.progress.lines.popleft():
+                    if self.tracing.identity.rank == 0:
+                        stderr.print_text(tables.printable(line))
 
     def fetching(self, loop: str, *, done: bool) -> None:
         if self.hooks.hooks:

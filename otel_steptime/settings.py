@@ -49,6 +49,7 @@ class Settings:
     run_id: str | None = None
     trace_ranks: frozenset[int] | range = range(8)
     data_parallel_size: int | None = None
+    otel_variables: bool = True  # false for a run that starts itself and finds them wrong
 
 
 def _require(condition: object, value: T) -> T:

@@ -31,13 +31,13 @@ _call_on_main_thread = ctypes.PYFUNCTYPE(ctypes.c_int, _PendingCall, ctypes.c_vo
 
 
 class SigtermGuard:
-    """One a process. `report` gets a deadline, and `busy` says when it must not interrupt."""
+    """One a process. `report` ends the run, and `busy` says when it must not interrupt."""
 
-    def __init__(self, report: Callable[[float], None], busy: Callable[[], bool]) -> None:
+    def __init__(self, report: Callable[[], None], busy: Callable[[], bool]) -> None:
         self._report = report
         self._busy = busy
         self._limit_s: float | None = None
-        self._deadline: float | None = None
+        self.deadline: float | None = None  # once the signal has come: when the process dies
         self._ours: int | None = None  # the address of the native handler
         self._pipe: tuple[int, int] | None = None
         self._taken = threading.Event()
@@ -72,7 +72,7 @@ class SigtermGuard:
         if self._pipe and self._signalled(0):
             os.kill(os.getpid(), signal.SIGTERM)
             # Still here: the first process of a container ignores it, as it would without us.
-            self._deadline = None
+            self.deadline = None
             os.set_blocking(self._pipe[0], False)
             with contextlib.suppress(BlockingIOError):
                 os.read(self._pipe[0], 1 << 16)
@@ -81,7 +81,7 @@ class SigtermGuard:
         """In a forked child, where the pipe is the parent's and the thread is gone."""
         for descriptor in self._pipe or ():
             os.close(descriptor)
-        self._pipe = self._limit_s = self._deadline = None
+        self._pipe = self._limit_s = self.deadline = None
         self._taken = threading.Event()
 
     def _signalled(self, timeout_ms: int | None) -> bool:
@@ -92,7 +92,7 @@ class SigtermGuard:
 
     def _watch(self) -> None:
         while self._signalled(None):
-            deadline = self._deadline = time.monotonic() + (self._limit_s or 0)
+            deadline = self.deadline = time.monotonic() + (self._limit_s or 0)
             self._taken.clear()
             # The main thread is best: the job stops there, and the device can be read.
             for _ in range(_MAIN_THREAD_TRIES):
@@ -106,13 +106,13 @@ class SigtermGuard:
             self.disarm()
 
     def _on_main_thread(self, _: object) -> int:
-        if self._deadline is not None and not self._busy():
+        if self.deadline is not None and not self._busy():
             self._taken.set()
             self._finish()
         return 0
 
     def _finish(self) -> None:
         try:
-            self._report(self._deadline or 0.0)
+            self._report()
         finally:
             self.disarm()

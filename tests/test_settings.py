@@ -69,10 +69,11 @@ def test_setup_again_ends_the_run_before(start, capsys):
     assert capsys.readouterr().err.count("Sections") == 1 and first.run.id != second.run.id
 
 
-def test_without_setup_the_first_section_starts_a_run_even_with_a_wrong_variable(tmp_path):
+@pytest.mark.parametrize("name", ["STEPTIME_TIMING", "OTEL_TRACES_EXPORTER"])
+def test_without_setup_the_first_section_starts_a_run_even_with_a_wrong_variable(tmp_path, name):
     code = "import otel_steptime as st\nwith st.section('a'): pass"
-    _, err = python("-c", code, env={"STEPTIME_TIMING": "gpu"}, cwd=tmp_path)
-    assert err.count("STEPTIME_TIMING must be") == err.count("Sections") == 1
+    _, err = python("-c", code, env={name: "zipkin"}, cwd=tmp_path)
+    assert err.count(f"{name} must be") == err.count("Sections") == 1
     assert not list(tmp_path.iterdir())
 
 

@@ -71,12 +71,13 @@ def export(args: Namespace) -> int:
 
 def send(args: Namespace) -> int:
     try:
-        target = otlp.target(make_settings({"endpoint": args.endpoint}).endpoint)
+        targets = otlp.targets(make_settings({"endpoint": args.endpoint}).endpoint)
         size = otlp.batching().batch_spans
     except ValueError as error:
         raise InputError(str(error)) from None
-    if target is None:
+    if not targets:
         raise InputError("say where to: --endpoint URL, or OTEL_EXPORTER_OTLP_ENDPOINT")
+    target = targets[0]
     spans, sent = read_sdk_spans(span_files(args.path, args.run)), 0
     reasons: list[str] = []
     try:

@@ -20,7 +20,7 @@ from otel_steptime.summary.spans import SpanConverter, SpanData
 from otel_steptime.summary.summarize import summarize
 from otel_steptime.summary.totals import Identity, Totals
 
-MAX_TRACE_SPANS = 100_000
+_MAX_IN_MEMORY = 100_000
 _WARMUP_STEPS = 10  # for steps that do not say whether they are warm-up
 _SAMPLED = "Read from spans alone: the figures cover the traced steps only."
 
@@ -98,10 +98,10 @@ class SpanStore:
         last: dict[str, int] = {}
         gaps = False
         for trace, group in itertools.groupby(rows, lambda row: row[1]):
-            members = list(itertools.islice(group, MAX_TRACE_SPANS + 1))
-            if len(members) > MAX_TRACE_SPANS:
+            members = list(itertools.islice(group, _MAX_IN_MEMORY + 1))
+            if len(members) > _MAX_IN_MEMORY:
                 raise InputError(
-                    f"trace {trace.hex()} is over the limit of {MAX_TRACE_SPANS:,} spans"
+                    f"trace {trace.hex()} is over the limit of {_MAX_IN_MEMORY:,} spans"
                 )
             try:
                 records = converter.replay(self._sections(members))

@@ -49,6 +49,7 @@ class RunFolder(SpanExporter):
             ) from None
         self.path: Path | None = None
         self._top = top
+        self._final = False
         self._identity: Identity | None = None
         self._claimed = threading.Event()
         self._lock = threading.RLock()
@@ -58,6 +59,7 @@ class RunFolder(SpanExporter):
         with self._lock:
             known = self._identity
             if known and (known.run_id, known.rank) == (identity.run_id, identity.rank):
+                self._identity = identity
                 return
             self._identity, self.path = identity, None
             suffixes = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
@@ -69,10 +71,19 @@ class RunFolder(SpanExporter):
             finally:
                 self._claimed.set()
 
-    def save(self, totals: str, summary: dict[str, Any] | None, *, done: bool = False) -> None:
+    def save(
+        self,
+        totals: str,
+        summary: dict[str, Any] | None,
+        *,
+        final: bool = False,
+        done: bool = False,
+    ) -> None:
+        """A snapshot that comes after a `final` one is dropped."""
         with self._lock:
-            if self.path is None or self._identity is None:
+            if self.path is None or self._identity is None or (self._final and not final):
                 return
+            self._final = final
             _replace(totals_file(self.path, self._identity.rank), totals)
             if summary is not None:
                 _replace(self.path / SUMMARY, json.dumps(summary, indent=1, allow_nan=False))

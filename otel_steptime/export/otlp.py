@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
+import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -41,41 +40,42 @@ def _choice(name: str, value: str | None, *allowed: str) -> str:
     return checked(name, value or allowed[0], lambda v: allowed[allowed.index(v.lower())], words)
 
 
-def _positive(name: str, kind: Callable[[str], Any] = int) -> Any:
-    def parse(text: str) -> Any:
-        if not kind(text) > 0:
+def _number(name: str, least: int) -> int | None:
+    def parse(text: str) -> int:
+        if not least <= float(text) < 2**63:
             raise ValueError
-        return kind(text)
+        return math.ceil(float(text))
 
     value = variable(name)
-    return value and checked(name, value, parse, "a number above 0")
+    return None if value is None else checked(name, value, parse, f"a number, {least} or more")
 
 
 def batching() -> Batching:
-    delay_ms = _positive("OTEL_BSP_SCHEDULE_DELAY", float)
-    given = {
-        "queue_spans": _positive("OTEL_BSP_MAX_QUEUE_SIZE"),
-        "batch_spans": _positive("OTEL_BSP_MAX_EXPORT_BATCH_SIZE"),
-        "delay_s": delay_ms and delay_ms / 1000,
-    }
-    made = Batching(**{name: value for name, value in given.items() if value})
-    return dataclasses.replace(made, batch_spans=min(made.batch_spans, made.queue_spans))
+    queue = _number("OTEL_BSP_MAX_QUEUE_SIZE", 1) or Batching.queue_spans
+    batch = _number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 1) or Batching.batch_spans
+    delay_ms = _number("OTEL_BSP_SCHEDULE_DELAY", 0)
+    delay_s = Batching.delay_s if delay_ms is None else max(delay_ms, 10) / 1000
+    return Batching(queue, min(batch, queue), delay_s)
 
 
-def target(endpoint: str | None) -> Target | None:
-    """The exporter for `endpoint` or for the variables, or None where neither asks for one."""
+def targets(endpoint: str | None) -> list[Target]:
+    """The exporters for `endpoint`, or else for the variables. There may be none."""
+    asked = "otlp" if endpoint or _otlp_variable("ENDPOINT")[1] else "none"
+    asked = asked if endpoint else variable("OTEL_TRACES_EXPORTER") or asked
+    allowed = ("none", "otlp", "console", "otlp_proto_http", "otlp_proto_grpc")
+    kinds = [_choice("OTEL_TRACES_EXPORTER", kind.strip(), *allowed) for kind in asked.split(",")]
+    return [
+        Target(ConsoleSpanExporter(), "the console") if kind == "console" else _otlp(endpoint, kind)
+        for kind in dict.fromkeys(kinds)
+        if kind != "none"
+    ]
+
+
+def _otlp(endpoint: str | None, kind: str) -> Target:
     name, address = _otlp_variable("ENDPOINT")
-    if endpoint is None:
-        kinds = variable("OTEL_TRACES_EXPORTER")
-        aliases = ("otlp", "none", "console", "otlp_proto_http", "otlp_proto_grpc")
-        chosen = [
-            _choice("OTEL_TRACES_EXPORTER", k.strip(), *aliases) for k in (kinds or "").split(",")
-        ]
-        if chosen == ["console"]:
-            return Target(ConsoleSpanExporter(), "the console")
-        if "none" in chosen or not (address or kinds):
-            return None
-    grpc = _choice(*_otlp_variable("PROTOCOL"), "http/protobuf", "grpc") == "grpc"
+    if kind == "otlp":
+        kind = _choice(*_otlp_variable("PROTOCOL"), "http/protobuf", "grpc")
+    grpc = kind.endswith("grpc")
     _choice(*_otlp_variable("COMPRESSION"), "none", "gzip", "deflate")
     for suffix in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"):
         label, path = _otlp_variable(suffix)
@@ -131,7 +131,9 @@ def _grpc(url: str, from_variable: str | None) -> Target:
 def _timeout_s() -> float | None:
     # The specification says milliseconds, and the Python exporters read seconds. No one means a
     # limit under 100 ms, so both habits work.
-    timeout: float | None = _positive(_otlp_variable("TIMEOUT")[0], float)
+    timeout = _number(_otlp_variable("TIMEOUT")[0], 0)
+    if timeout == 0:  # no limit
+        return 86_400
     return timeout / 1000 if timeout and timeout >= 100 else timeout
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -110,13 +111,13 @@ class Outbox:
         self._last_success = time.monotonic()
         self._wake.set()
 
-    def close(self, patience_s: float, deadline: float) -> None:
+    def close(self, patience_s: float, deadline: Callable[[], float]) -> None:
         """Wait for as long as batches keep being taken, each within `patience_s` of the last."""
         while self._thread.is_alive():
-            left = min(self._last_success + patience_s, deadline) - time.monotonic()
+            left = min(self._last_success + patience_s, deadline()) - time.monotonic()
             if left <= 0:
                 break
-            self._thread.join(left)
+            self._thread.join(min(left, 0.1))
         self._final = (self._sent, self._put + self._refused - self._sent - self._unsampled, 0)
         if self._final[1]:
             self._warn()

@@ -88,7 +88,7 @@ class SpanMaker:
                 values[names.SPANS_LEFT_OUT] = parcel.left_out
             if identity.world_size > 1:  # Jaeger's rows show only the service and this name
                 name += f" (rank {identity.rank})"
-        else:
+        elif parent_span is not None or parcel.root is None:
             context = set_span_in_context(_parent_span(record, around, parent_span), context)
         preset_ids.trace_id, preset_ids.span_id = record.traced().id, notes.span_id
         span = self._tracer.start_span(
@@ -98,6 +98,8 @@ class SpanMaker:
             links=links,
             start_time=record.start_ns + self._epoch_ns,
         )
+        if notes.step is not None and not span.is_recording():
+            notes.step.trace_id = None  # the sampler has dropped it
         for event in notes.events:
             span.add_event(*event)
         if notes.status is not None:

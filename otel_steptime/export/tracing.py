@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opentelemetry.trace import SpanContext, TraceFlags
 
@@ -62,6 +62,8 @@ class Tracing:
         for root, spans in finished:
             notes, trace = root.notes, root.traced()
             if notes is not None and notes.discarded:
+                if trace.step is not None and spans:
+                    self._send_without_step(root, spans, trace, trace.step.loop)
                 continue
             if spans is None:  # it outlived its trace's root
                 if trace.sent:
@@ -80,6 +82,15 @@ class Tracing:
                 if trace.sent and step is not None:
                     step.trace_id = f"{trace.id:032x}"
 
+    def _send_without_step(
+        self, root: Record, spans: Sequence[Record], trace: Trace, loop: str
+    ) -> None:
+        """The sections that ran after a loop's last step, such as a final save."""
+        records = _parcel(root, spans, trace).records[1:]
+        if records and self._budget(loop).afford(len(records)):
+            trace.id = ids.new_trace_id()  # the step's own is for the next to take its number
+            self.send(Parcel(records, root, 0))
+
     def send(self, parcel: Parcel) -> bool:
         """Queue it for each destination, and say whether any had room."""
         willing = [outbox for outbox in self.outboxes if outbox.has_room(len(parcel.records))]
@@ -91,6 +102,19 @@ class Tracing:
         for outbox in self.outboxes:
             outbox.put(parcel) if outbox in willing else outbox.refuse(parcel)
         return bool(willing)
+
+    def stop(self) -> None:
+        """Tell each destination's thread to send what it has, and end."""
+        for outbox in self.outboxes:
+            outbox.begin_closing()
+
+    def close(self, patience_s: float, deadline: Callable[[], float]) -> None:
+        self.stop()
+        for outbox in self.outboxes:
+            outbox.close(patience_s, deadline)
+
+    def renew_lock(self) -> None:
+        self._lock = threading.RLock()
 
     def export(self, ended: int) -> Export:
         """The fate of the `ended` spans at the first destination."""

@@ -15,7 +15,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -129,7 +129,7 @@ class Group:
             except RuntimeError:  # rank 0 has gone, and its report names us as missing
                 self._store = None
 
-    def collect(self, deadline: float, shared: Path | None) -> Iterator[bytes]:
+    def collect(self, deadline: Callable[[], float], shared: Path | None) -> Iterator[bytes]:
         """On rank 0: the other ranks' totals, from the store or else from the run folder."""
         others = range(1, self.identity.world_size)
         if self._store is not None:
@@ -156,9 +156,9 @@ class Group:
         return int(self._store.add(self._prefix + name, 0))
 
 
-def _wait(deadline: float) -> bool:
-    time.sleep(_POLL_S if time.monotonic() < deadline else 0)
-    return time.monotonic() < deadline
+def _wait(deadline: Callable[[], float]) -> bool:
+    time.sleep(_POLL_S if time.monotonic() < deadline() else 0)
+    return time.monotonic() < deadline()
 
 
 def _tcp_store(host: str, port: int, *, is_master: bool = False) -> Any:

@@ -147,6 +147,11 @@ class Accumulator:
             self._fallbacks[notes.fallback] = self._fallbacks.get(notes.fallback, 0) + 1
         if notes.device_ns is not None:
             row = self._row(record.node)
+            if record.busy:  # a child timed by the host may lie outside the device's interval
+                inside = intervals.insert(
+                    record.busy[:], record.start_ns, record.start_ns + record.duration_ns
+                )
+                row.overlap_ns += intervals.covered(record.busy) - inside
             row.device_ns += notes.device_ns
             row.starved_ns += notes.device_ns * notes.device_starved
             row.host_ns = (row.host_ns or 0) + (notes.host_ns or 0)
@@ -233,5 +238,12 @@ def _charge(outer: StepFacts, record: Record, notes: Notes) -> None:
         ancestor = ancestor.parent
     if paused:
         outer.paused_ns += paused
+        if step is None or notes.pause:  # pauses that run side by side count once
+            outer.pauses = outer.pauses or []
+            if len(outer.pauses) >= intervals.MAX_EDGES:
+                intervals.compact(outer.pauses)
+            outer.paused_ns -= intervals.insert(
+                outer.pauses, record.start_ns, record.start_ns + paused
+            )
         for node in between:
             outer.parts[node] = outer.parts.get(node, 0) - paused

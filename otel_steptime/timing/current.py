@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,9 @@ if TYPE_CHECKING:
 
 
 def disabled_by_environment() -> bool:
-    return is_on("STEPTIME_DISABLED") or is_on("OTEL_SDK_DISABLED")
+    # OpenTelemetry's specification allows no other word for true.
+    sdk_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    return sdk_disabled or is_on("STEPTIME_DISABLED")
 
 
 recorder: Recorder | None = None

@@ -61,12 +61,12 @@ def _wrap_generator(
             with new_section() as section:
                 resume()
                 try:
-                    item = advance(sent)
+                    held = [advance(sent)]  # popped at the yield, so that we keep no item alive
                 except StopIteration as stop:
                     return stop.value
                 resume = suspend(section)
             try:
-                advance, sent = generator.send, (yield item)
+                advance, sent = generator.send, (yield held.pop())
             except GeneratorExit:
                 generator.close()
                 raise
@@ -86,12 +86,14 @@ def _wrap_async_generator(
             with new_section() as section:
                 resume()
                 try:
-                    item = await advance(sent)
+                    held = [
+                        await advance(sent)
+                    ]  # popped at the yield, so that we keep no item alive
                 except StopAsyncIteration:
                     return
                 resume = suspend(section)
             try:
-                advance, sent = generator.asend, (yield item)
+                advance, sent = generator.asend, (yield held.pop())
             except GeneratorExit:
                 await generator.aclose()
                 raise

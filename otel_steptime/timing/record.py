@@ -123,6 +123,7 @@ class StepFacts:
     warmup: bool | None = None
     completed = False
     paused_ns = 0
+    pauses: list[int] | None = None  # when: start, end, start, end...
     stated_paused_ns: int | None = None  # by a span, whose pauses may be in other traces
     inner_loops: frozenset[Node] = frozenset()
     paused_nodes: frozenset[Node] = frozenset()

@@ -203,12 +203,21 @@ class Section(LazySpan):
         if at is None and recorder.device_timer is not None:
             at = self._first_boundary(recorder)
         notes.began = at
-        self.outer = outer = get_current()
+        self.outer = outer = self._without_ended(get_current(), recorder.key)
         if self._becomes_current:
             attach(Context({**outer, SPAN_KEY: self, recorder.key: self}))
         self.start_ns = recorder.clock() if at is None else at.resumed_ns
         recorder.open[self] = True
         return self
+
+    def _without_ended(self, context: Context, key: str) -> Context:
+        """A section stopped on another thread is still current here: let go of it."""
+        stale: Any = context.get(key)
+        if stale is None or stale.end_ns is None:
+            return context
+        live = self.enclosing()
+        span = (live or INVALID_SPAN) if context.get(SPAN_KEY) is stale else context.get(SPAN_KEY)
+        return Context({**context, SPAN_KEY: span, key: live})
 
     def _place(self, recorder: Recorder, notes: Notes) -> None:
         """Find this section's parent, path and trace."""

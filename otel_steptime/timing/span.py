@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, Link, Span, SpanContext, Status, StatusCode
 
-from otel_steptime.diagnostics import describe
+from otel_steptime.diagnostics import describe, warn
 from otel_steptime.timing import values
 from otel_steptime.timing.record import Notes, Record
 from otel_steptime.timing.torch_state import compiling
@@ -56,6 +56,9 @@ class LazySpan(Record, Span):
     def _note_event(
         self, notes: Notes, name: str, attributes: Mapping[str, Any] | None, timestamp: int | None
     ) -> None:
+        if timestamp is not None and not (type(timestamp) is int and 0 <= timestamp < 2**63):
+            warn("an event's timestamp must be whole nanoseconds since 1970: using the time now.")
+            timestamp = None
         clean: dict[str, Any] = {}
         values.copy_attributes(notes, attributes or {}, clean)
         recorder = (self._again or self)._recorder

@@ -84,14 +84,18 @@ def _scalar(value: object) -> object:
 
 def _unwrap(notes: Notes, value: Any, deliver: Callable[[object], None]) -> None:
     """Hand `deliver` the Python value in a numpy scalar or a tensor: now, or once it is there."""
-    if getattr(value, "is_cuda", False) and value.numel() == 1:
+    if _is_on_cuda(value) and value.numel() == 1:
         notes.downloads += (CudaDownload(value, deliver),)
     else:
         deliver(_item(value))
 
 
+def _is_on_cuda(value: Any) -> bool:
+    return hasattr(type(value), "is_cuda") and bool(value.is_cuda)
+
+
 def _item(value: Any) -> object:
-    if not hasattr(value, "item") or getattr(value, "is_cuda", False):
+    if not hasattr(type(value), "item") or _is_on_cuda(value):
         return value
     try:
         return value.item()
@@ -106,9 +110,18 @@ def _brief(value: object) -> str:
     return f"this {type(value).__name__}"
 
 
-def batch_size(batch: Any, depth: int = _BATCH_DEPTH) -> int | None:
+def batch_size(batch: object) -> int | None:
     """The length of the first tensor or array in a batch, or None where it has none."""
-    if is_tensor(batch) or hasattr(batch, "__array_interface__"):
+    try:
+        return _first_length(batch, _BATCH_DEPTH)
+    except Exception:  # a batch can be anything, and looking at it must not hurt the job
+        return None
+
+
+def _first_length(batch: Any, depth: int) -> int | None:
+    if is_tensor(batch):
+        return int(batch.size(0)) if batch.ndim else None
+    if hasattr(type(batch), "__array_interface__"):
         return len(batch) if getattr(batch, "ndim", 0) else None
     if isinstance(batch, Mapping):
         batch = batch.values()
@@ -119,7 +132,7 @@ def batch_size(batch: Any, depth: int = _BATCH_DEPTH) -> int | None:
     elif batch and isinstance(batch[0], str | int | float) and len(batch) > 32:
         return None  # a long list of plain values: not worth a walk in every step
     for part in batch if depth else ():
-        size = batch_size(part, depth - 1)
+        size = _first_length(part, depth - 1)
         if size is not None:
             return size
     return None

@@ -71,3 +71,15 @@ def test_terminating_a_newborn_child_kills_it_and_not_the_parent(tmp_path):
                 assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGTERM
     """
     assert python(script(tmp_path, code))[1].count("Sections") == 1
+
+
+def test_a_child_that_leaves_the_parents_run_block_does_not_end_its_run(tmp_path):
+    code = """
+        import os, sys
+        import otel_steptime as st
+        with st.setup(run_dir="run"), st.section("all"):
+            if (pid := os.fork()) == 0:
+                sys.exit()
+            os.waitpid(pid, 0)
+    """
+    assert python(script(tmp_path, code), cwd=tmp_path)[1].count("steptime") == 1

@@ -249,3 +249,22 @@ def test_the_union_of_intervals_matches_a_count_of_points(seed):
         points |= span
     intervals.compact(edges)
     assert intervals.covered(edges) == len(points)
+
+
+def test_pauses_that_run_side_by_side_count_once(tick):
+    async def save(go):
+        with st.section("save", pause=True):
+            await go.wait()
+
+    async def step():
+        go = asyncio.Event()
+        with st.step():
+            saves = asyncio.gather(save(go), save(go))
+            await asyncio.sleep(0)
+            tick(4)
+            go.set()
+            await saves
+            tick(5)
+
+    asyncio.run(step())
+    assert loop()["step_s"]["mean"] == 5

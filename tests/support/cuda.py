@@ -100,7 +100,8 @@ class FakeCuda(Simulated):
 
         index = SimpleNamespace(index=self.gpus.index(gpu))
         detached = SimpleNamespace(to=to)
-        return SimpleNamespace(is_cuda=True, numel=lambda: 1, device=index, detach=lambda: detached)
+        tensor = type("Tensor", (SimpleNamespace,), {"is_cuda": True})
+        return tensor(numel=lambda: 1, device=index, detach=lambda: detached)
 
 
 class RealCuda:

@@ -165,3 +165,12 @@ def test_launch_bound_is_found_only_where_the_device_waits(start, timing, kernel
                     sim.launch(kernel_s)
         sim.item()
     assert [f["kind"] for f in findings()] == ["launch_bound"] * expected
+
+
+def test_a_section_on_a_side_stream_does_not_inflate_its_step(sim):
+    for _ in range(3):
+        with st.step():
+            launch(sim, "forward", 0.08)
+            with sim.side_stream():
+                spend(sim.clock, "prefetch", 0.03)
+    assert totals()["train"] == 0.24 and rows()["train"]["overlapping"]

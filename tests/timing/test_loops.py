@@ -177,3 +177,28 @@ def test_markers_make_steps_of_the_time_between_them(run, tick):
     assert (loop()["steps"], loop()["data_share"], totals()["train"]) == (4, 0.2, 0.4)
     assert loop()["overall_throughput"]["samples"] == loop()["throughput"]["samples"]["mean"] == 320
     assert len(run.spans) == 12
+
+
+class AttributeDict(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_odd_batches_and_values_cannot_hurt_the_job(tick, warnings_):
+    ragged = torch.nested.nested_tensor([torch.zeros(2), torch.zeros(3)])
+    for _ in st.steps([AttributeDict(x=torch.zeros(3)), ragged]):
+        with st.section("a", attributes={"config": AttributeDict()}) as section:
+            section.add_event("now", timestamp=1.5)
+            tick(1)
+    st.shutdown()
+    assert loop()["overall_throughput"]["samples"] == 2.5 and len(warnings_()) == 2
+
+
+def test_a_section_after_the_last_marker_is_still_exported(run):
+    for _ in range(2):
+        st.mark_step()
+    spend(run.clock, "save", 5)
+    st.shutdown()
+    step, save = run.spans
+    assert (save.name, save.parent, loop()["steps"]) == ("save", None, 1)
+    assert save.context.trace_id != step.context.trace_id

@@ -3,6 +3,7 @@ import contextvars
 import copy
 import pickle
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -221,3 +222,19 @@ def test_disabled_every_call_does_nothing(monkeypatch, capsys, tmp_path, switch)
         st.section("b").start().stop()
         assert st.section("c")(abs)(-1) == 1 and not st.step_info()
     assert rows() == {} and capsys.readouterr().err == "" and not list(tmp_path.iterdir())
+
+
+def test_neither_yielded_items_nor_sections_stopped_elsewhere_are_kept_alive(start):
+    start(exporter=None)
+    items = st.section("make")(lambda: (yield torch.zeros(1)))()
+    item = weakref.ref(next(items))
+    assert item() is None
+    for index in range(3):
+        section = st.section("upload").start()
+        if index == 0:
+            first = weakref.ref(section)
+        thread = threading.Thread(target=section.stop)
+        thread.start()
+        thread.join()
+    st.summary()
+    assert first() is None

@@ -1,0 +1,86 @@
+"""A run's last steps, in order: meet the ranks, print, flush, and say where everything went."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from otel_steptime.diagnostics import guard
+from otel_steptime.export.folder import RunFolder
+from otel_steptime.export.tracing import Tracing
+from otel_steptime.ranks.group import Group
+from otel_steptime.report import stderr, tables
+from otel_steptime.settings import Settings
+from otel_steptime.summary.merge import Merger
+from otel_steptime.summary.model import Summary
+from otel_steptime.summary.saved import totals_from_json, totals_to_json
+from otel_steptime.summary.totals import Export, Totals
+
+_RANKS_WAIT_S = 5.0
+_LINK_MARGIN_US = 60_000_000
+
+
+@dataclass
+class Ending:
+    settings: Settings
+    group: Group
+    folder: RunFolder | None
+    tracing: Tracing
+    totals: Totals
+    summary: Summary
+    began_ns: int  # since 1970
+
+    def carry_out(self, ended_spans: int, deadline: Callable[[], float]) -> None:
+        identity = self.totals.identity
+        printing = self.settings.print_summary and identity.rank == 0
+        if identity.rank == 0 and identity.world_size > 1:
+            self._merge(deadline)
+        self._publish(done=False)
+        if printing:  # before the flush, which is what may hang
+            with guard("printing the summary"):
+                stderr.print_summary(self.summary)
+        self.tracing.close(self.settings.exit_timeout, deadline)
+        self._settle_export(self.tracing.export(ended_spans))
+        self._publish(done=True)
+        if printing and self.summary.sections:
+            self._print_last_lines()
+
+    def _merge(self, deadline: Callable[[], float]) -> None:
+        patience_ends = time.monotonic() + _RANKS_WAIT_S
+
+        def until() -> float:  # after SIGTERM, half of the time is for the report and the flush
+            return min(patience_ends, deadline() - max(self.settings.exit_timeout, 1) / 2)
+
+        merger = Merger()
+        merger.add(self.totals)
+        for text in self.group.collect(until, self.folder.path if self.folder else None):
+            with guard("reading a rank's totals"):
+                merger.add(totals_from_json(text))
+        self.summary = merger.summary()
+
+    def _settle_export(self, own: Export) -> None:
+        others = (self.summary.export or Export()).plus(self.totals.export or Export(), -1)
+        self.totals.export = own
+        self.summary = dataclasses.replace(self.summary, export=others.plus(own))
+
+    def _publish(self, *, done: bool) -> None:
+        rank = self.totals.identity.rank
+        if rank:
+            self.group.post(totals_to_json(self.totals), last=done)
+        if self.folder:
+            with guard("writing the run folder"):
+                summary = None if rank else self.summary.to_dict()
+                self.folder.save(totals_to_json(self.totals), summary, final=True, done=done)
+
+    def _print_last_lines(self) -> None:
+        summary, lines = self.summary, []
+        if self.folder and self.folder.path:
+            lines.append(f"Run folder: {self.folder.path}")
+        if self.settings.ui_url and summary.export and summary.export.sent:
+            since_us = self.began_ns // 1000 - _LINK_MARGIN_US
+            until_us = since_us + int(summary.run.wall_s * 1e6) + 2 * _LINK_MARGIN_US
+            lines += tables.jaeger_links(summary, self.settings.ui_url, since_us, until_us)
+        lines.append(tables.traces_line(summary) or "")
+        stderr.print_text("\n".join(map(tables.printable, lines)))
