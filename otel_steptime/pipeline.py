@@ -26,6 +26,7 @@ class Pipeline:
         self.tracing = Tracing(identity, settings.trace_every, settings.trace_ranks)
         self.progress = Progress(settings.log_every)
         self.hooks = Hooks(settings.hooks)
+        self.wants_each_step = bool(settings.hooks or settings.log_every or debug_log.wanted())
         self._upkeep = upkeep
 
     def take(self, records: list[Record]) -> None:

@@ -21,7 +21,7 @@ def _first_object(path: Path) -> dict[str, Any]:
 
 
 def _check_version(path: Path, found: object, known: int) -> None:
-    if str(found) != str(known):
+    if found not in (known, str(known)):
         raise InputError(
             f"{path} has format {found}, and this version reads format {known}: "
             "a newer otel-steptime wrote it"

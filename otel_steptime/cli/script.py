@@ -19,7 +19,6 @@ from otel_steptime.cli.json_stream import tell
 from otel_steptime.integrations.auto import instrument
 from otel_steptime.ranks import launch
 from otel_steptime.settings import from_environment, make_settings, variable
-from otel_steptime.timing import current
 
 _OPTIONS = ("run_dir", "service_name", "endpoint", "timing", "warmup_steps", "log_every")
 _MAIN_PROCESS = "STEPTIME_MAIN_PROCESS"
@@ -63,6 +62,8 @@ def start() -> None:
 
 def _report_even_nothing() -> None:
     if lifecycle.current_engine() is None and variable(_MAIN_PROCESS) == str(os.getpid()):
-        os.environ.pop("STEPTIME_RUN_DIR", None)  # there is nothing to keep
-        if current.get() is not None:
-            lifecycle.at_exit()
+        for name in ("STEPTIME_RUN_DIR", "STEPTIME_ENDPOINT", "STEPTIME_STALL_AFTER"):
+            os.environ.pop(name, None)  # nothing to keep or send, and too late to start a thread
+        os.environ["OTEL_TRACES_EXPORTER"] = "none"
+        lifecycle.setup(handle_signals=False)
+        lifecycle.at_exit()

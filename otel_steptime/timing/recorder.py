@@ -32,13 +32,15 @@ DEVICE_WAIT_S = 5.0
 class Listener(Protocol):
     """What the run does with what is recorded."""
 
+    wants_each_step: bool  # its figures as soon as they are known
+
     def take(self, records: list[Record]) -> None:
         """Count these ended sections. Their times are final. The recorder's lock is held."""
 
     def span_context(self, record: Record) -> SpanContext: ...
 
     def between_steps(self) -> None:
-        """Called on the job's thread just before a step begins, and just after it ends."""
+        """Called on the job's thread before each step, and after it if it was counted."""
 
     def fetching(self, loop: str, *, done: bool) -> None: ...
 
@@ -68,6 +70,7 @@ class Recorder:
         self.clock = clock
         self.epoch_ns = time.time_ns() - clock()
         self.device_timer = device_timer
+        self.device_in_use: Callable[[], bool] = device_timer.device.in_use if device_timer else bool
         self.listener = listener
         self.nvtx = nvtx
         self.key = create_key("steptime-section")  # a key a run: old contexts go unseen
@@ -91,7 +94,7 @@ class Recorder:
         if observers or self.nvtx:
             self.needs_more = lambda: True
         else:
-            self.needs_more = self.device_timer.device.in_use if self.device_timer else None
+            self.needs_more = self.device_in_use if self.device_timer else None
         if observers:
             self._slow_down_open_sections()
 

@@ -28,6 +28,7 @@ S = TypeVar("S", bound="Section")
 
 # Where the API keeps the current span, learnt by asking it to put one in an empty context.
 (SPAN_KEY,) = set_span_in_context(INVALID_SPAN, Context())
+_ENDING = guard("ending a section")
 
 
 def section(
@@ -200,7 +201,7 @@ class Section(LazySpan):
             values.set_attributes(notes, self._attributes)
         if recorder.nvtx or profiling():
             self._ranges = profiler.Ranges(self.node.name, nvtx=recorder.nvtx)
-        if at is None and recorder.device_timer is not None:
+        if at is None and recorder.device_in_use():
             at = self._first_boundary(recorder)
         notes.began = at
         self.outer = outer = self._without_ended(get_current(), recorder.key)
@@ -246,7 +247,7 @@ class Section(LazySpan):
                 attach(self.outer)
         for observer in recorder.observers:
             observer.left(self)
-        forgotten = [leftover for leftover in inside or () if leftover._needs_stop()]
+        forgotten = inside and [leftover for leftover in inside if leftover._needs_stop()]
         if forgotten and error is None and self._needs_stop():
             warn(
                 f"the section {self._name!r} ended while {forgotten[-1]._name!r} was still "
@@ -283,7 +284,7 @@ class Section(LazySpan):
             return
         notes = self.noted()
         try:
-            if at is None and recorder.device_timer is not None:
+            if at is None and recorder.device_in_use():
                 at = recorder.end_boundary(notes.began)
         except Exception:
             if error is None:  # a CUDA error is the job's, but must not hide its own exception
@@ -293,7 +294,7 @@ class Section(LazySpan):
             self.end_ns = recorder.clock() if at is None else at.host_ns
             if self._ranges is not None:
                 self._ranges.close()
-            with guard("ending a section"):
+            with _ENDING:
                 self._conclude(notes, error)
             recorder.ended.append(self)
         if error is None:

@@ -13,7 +13,7 @@ from otel_steptime.diagnostics import warn
 from otel_steptime.timing import current, values
 from otel_steptime.timing.device import Boundary
 from otel_steptime.timing.record import Notes, StepFacts, Trace
-from otel_steptime.timing.recorder import LoopState, Recorder
+from otel_steptime.timing.recorder import BATCH, LoopState, Recorder
 from otel_steptime.timing.section import DISABLED, Section
 from otel_steptime.timing.torch_state import compiling
 
@@ -172,8 +172,13 @@ class Step(Section):
             self._state.begun -= 1
 
     def _pass_on(self, recorder: Recorder) -> None:
-        recorder.drain()
-        recorder.listener.between_steps()
+        # Counting many steps at once is far cheaper, since a step leaves the CPU's caches cold.
+        timer = recorder.device_timer
+        if recorder.listener.wants_each_step or (timer is not None and timer.used):
+            recorder.drain()
+            recorder.listener.between_steps()
+        elif len(recorder.ended) >= BATCH:
+            recorder.drain()
 
 
 class OpenEndedStep(Step):
