@@ -5,9 +5,12 @@ TraceML cannot be undone, so it gets a process of its own, with its untimed step
 """
 
 import contextlib
+import socketserver
 import statistics
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -49,12 +52,27 @@ def show(label, pairs):
     print(f"{label}: {base * 1e3:.1f} ms a step, {extra * 1e6:+.0f} us ({extra / base:+.1%})")
 
 
+def measure_traceml():
+    class Discard(socketserver.StreamRequestHandler):  # in place of its aggregator
+        def handle(self):
+            self.rfile.read()
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Discard) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with tempfile.TemporaryDirectory() as logs:
+            port = str(server.server_address[1])
+            subprocess.run([sys.executable, __file__, port], check=True, cwd=logs)
+        server.shutdown()
+
+
 if sys.argv[1:]:
     import traceml_ai
 
     model, steps = job("1000")
     plain = min(steps(100))
-    traceml_ai.init(mode="auto")
+    traceml_ai.init(
+        aggregator_host="127.0.0.1", aggregator_port=int(sys.argv[1]), on_missing_aggregator="raise"
+    )
     show("TraceML, 1000", [(plain, min(steps(100, lambda: traceml_ai.trace_step(model))))])
 else:
     st.setup(print_summary=False)
@@ -66,4 +84,4 @@ else:
             with st.instrument():
                 pairs.append((plain, min(steps(6))))
         show(f"ours, {name}", pairs)
-    subprocess.run([sys.executable, __file__, "traceml"], check=True)
+    measure_traceml()

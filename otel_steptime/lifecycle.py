@@ -62,6 +62,9 @@ class Run:
         self._end()
         diagnostics.raise_deferred()
 
+    def __repr__(self) -> str:
+        return f"<steptime run {self.id or 'that is not timed'}>"
+
     def __enter__(self) -> Run:
         return self
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExportResult
 
 from otel_steptime.cli import chrome_trace
@@ -58,7 +59,9 @@ def compare(args: Namespace) -> int:
     if result is None:
         raise InputError("the runs have no loop with steady steps in common")
     style = text.Style.of(sys.stdout)
-    print(text.show(text.layout(result.blocks, style), style).lstrip("\n"))
+    for label, path in (("A", args.a), ("B", args.b)):
+        print(style.text(f"{label}: {path}").plain)
+    print(text.show(text.layout(result.blocks, style), style))
     return 1 if result.regressions else 0
 
 
@@ -79,15 +82,23 @@ def send(args: Namespace) -> int:
         raise InputError("say where to: --endpoint URL, or OTEL_EXPORTER_OTLP_ENDPOINT")
     target = targets[0]
     spans, sent = read_sdk_spans(span_files(args.path, args.run)), 0
-    reasons: list[str] = []
     try:
         while batch := list(itertools.islice(spans, size)):
-            with exporter_quirks.logs_to(reasons.append):
-                if target.exporter.export(batch) is not SpanExportResult.SUCCESS:
-                    tell(f"{target.name} took {sent:,} spans, then failed: {''.join(reasons[:1])}")
-                    return 1
+            if (reason := _refusal(target, batch)) is not None:
+                tell(f"{target.name} took {sent:,} spans, then failed: {reason}")
+                return 1
             sent += len(batch)
     finally:
         target.exporter.shutdown()
     print(f"Sent {sent:,} spans to {target.name}. They keep their times: search back that far.")
     return 0
+
+
+def _refusal(target: otlp.Target, batch: list[ReadableSpan]) -> str | None:
+    reasons: list[str] = []
+    try:
+        with exporter_quirks.logs_to(reasons.append):
+            taken = target.exporter.export(batch) is SpanExportResult.SUCCESS
+    except OSError as error:
+        return exporter_quirks.gist(str(error))
+    return None if taken else "".join(reasons[:1])

@@ -36,6 +36,9 @@ def _rank_files(path: Path, kind: str) -> list[Path]:
 def _run_folder(path: Path, run_id: str | None) -> Path:
     if run_id and (path / run_id).is_dir():
         path /= run_id
+    elif run_id is None and (later := list(path.glob(f"*/{folder.MARKER}"))):
+        path = max(later, key=lambda marker: marker.stat().st_mtime).parent
+        tell(f"several runs are in {path.parent}: reading the newest, {path.name}")
     if (path / folder.MARKER).exists():
         marker = _first_object(path / folder.MARKER)
         _check_version(path, marker.get("format"), saved.FORMAT)
@@ -43,9 +46,6 @@ def _run_folder(path: Path, run_id: str | None) -> Path:
             raise InputError(f"there is no run {run_id!r} in {path}")
     elif not (path / folder.SUMMARY).exists():
         raise InputError(f"{path} is not a run folder: it has no {folder.SUMMARY}")
-    if run_id is None and (later := list(path.glob(f"*/{folder.MARKER}"))):
-        newest = max(later, key=lambda marker: marker.stat().st_mtime).parent
-        tell(f"this is the first of {len(later) + 1} runs in {path}. The newest is {newest}")
     return path
 
 

@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from otel_steptime import attributes as names
+from otel_steptime.diagnostics import describe
 from otel_steptime.export import exporter_quirks
 from otel_steptime.export.spans import Parcel, SpanMaker
 from otel_steptime.summary.totals import Identity
@@ -24,6 +25,7 @@ def default_service_name() -> str:
     named = OTELResourceDetector().detect().attributes.get("service.name")
     path = Path(sys.argv[0] if sys.argv else "")
     script = path.parent.name if path.stem == "__main__" else path.stem
+    script = "notebook" if script == "ipykernel_launcher" else script
     return str(named or (script if script[:1].isalnum() else "python"))
 
 
@@ -64,8 +66,12 @@ class ExporterDestination:
         for parcel in parcels:
             self._maker.make(parcel)
         unsampled = sum(len(parcel.records) for parcel in parcels) - len(spans)
-        with exporter_quirks.logs_to(self._note_reason):
-            taken = not spans or self._exporter.export(spans) is SpanExportResult.SUCCESS
+        try:
+            with exporter_quirks.logs_to(self._note_reason):
+                taken = not spans or self._exporter.export(spans) is SpanExportResult.SUCCESS
+        except Exception as error:  # older OTLP exporters raise where a connection is refused
+            taken = False
+            self._note_reason(exporter_quirks.gist(f"{type(error).__name__}: {describe(error)}"))
         self._reason = None if taken else self._reason or "the exporter reported a failure"
         self._collector.spans = []
         return len(spans) * taken, unsampled

@@ -41,14 +41,13 @@ def logs_to(listener: Callable[[str], None]) -> Iterator[None]:
 def _divert(record: logging.LogRecord) -> bool:
     listener = getattr(_listening, "listener", None)
     if listener is not None:
-        listener(_gist(record.getMessage()))
+        listener(gist(record.getMessage()))
     return listener is None
 
 
-def _gist(message: str) -> str:
+def gist(message: str) -> str:
     known = re.search(
         r"Connection refused|certificate verify failed|Failed to resolve|(Read |Connect )timed out",
         message,
     )
-    gist = known[0] if known else re.sub(_RETRY_TALK, "", message)
-    return gist[:200].rstrip(". ")
+    return (known[0] if known else re.sub(_RETRY_TALK, "", message))[:200].rstrip(". ")

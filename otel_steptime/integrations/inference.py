@@ -21,6 +21,7 @@ from otel_steptime.timing.step import Step, open_steps
 
 _PHASES = ("data", "forward", "backward", "optimizer")
 _MAX_UNDECIDED = 1000
+_MAX_FORWARDS = 8  # more for one backward pass is a rollout, where no input is the batch
 
 
 class _Noted(Phase):
@@ -51,7 +52,8 @@ class InferredSteps(Driver):
         self._stepped: set[int] = set()
         self._samples: int | None = None  # of this step's batches
         self._fetched = False
-        self._input_size: int | None = None  # with no loader: of the last forward's input
+        self._input_size: int | None = None  # with no loader: of the first forward's input
+        self._forwards = 0  # since the last backward pass
         self._due = False  # the step is over, but one of the script's sections is still open
         self._ended_in: tuple[Section | None, int] = (None, 0)
 
@@ -65,9 +67,10 @@ class InferredSteps(Driver):
             self._decide(self._train)
             self._eval.complete()
             self._train.open()
-            if not (self._fetched or self._stepped) and self._input_size is not None:
-                self._samples = (self._samples or 0) + self._input_size
-            self._input_size = None
+            batched = self._input_size is not None and self._forwards <= _MAX_FORWARDS
+            if batched and not (self._fetched or self._stepped):
+                self._samples = (self._samples or 0) + (self._input_size or 0)
+            self._input_size, self._forwards = None, 0
         elif name == "forward":
             self._before_forward(subject)
         elif name == "checkpoint":
@@ -111,8 +114,10 @@ class InferredSteps(Driver):
         if not self._new_loaders and not self._eval.step:
             if learning or not self.steps:
                 self._train.open()
-            if learning and self._input_size is None:
-                self._input_size = values.batch_size(inputs)
+            if learning:
+                self._forwards += 1
+                if self._forwards == 1 and inputs and getattr(inputs[0], "ndim", 2) > 1:
+                    self._input_size = values.batch_size(inputs)
 
     def _decide(self, loop: Loop | None) -> None:
         """Replay the undecided phases. With no `loop`, no backward pass has come for them."""

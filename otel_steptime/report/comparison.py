@@ -47,6 +47,7 @@ def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
     ]
     if a.run.timing != b.run.timing:
         notes.append(f"A was timed by {a.run.timing!r} and B by {b.run.timing!r}.")
+    notes.append("Noise is judged within each run. The machine may vary more between runs.")
     limit = f"{fail_above * 100:g}%"
     verdict = f"Regression above {limit}: {', '.join(regressions)}."
     notes.append(verdict if regressions else f"No regression above {limit}.")

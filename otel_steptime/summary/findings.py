@@ -49,8 +49,8 @@ def _data_bound(loop: LoopTotals) -> Iterator[Finding]:
     yield Finding(
         "data_bound",
         f"{loop.name} waits for data {percent(share)} of the time, "
-        f"{duration(loop.data.total / loop.step.count / 1e9)} a step.{gain} Try more DataLoader "
-        "workers, persistent_workers=True, or preparing the data beforehand.",
+        f"{duration(loop.data.total / loop.step.count / 1e9)} a step.{gain} Try less work in the "
+        "dataset's __getitem__, more DataLoader workers, or preparing the data beforehand.",
         loop=loop.name,
         section=next((loop.path + p.path for p in loop.parts if p.category == "data"), None),
         facts={"data_share": share, "speedup": speedup},

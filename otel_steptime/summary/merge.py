@@ -172,7 +172,7 @@ def _add_row(pooled: Row, row: Row) -> None:
 def _rank_row(rank: int, host: str | None, step: RankStep | None) -> model.RankRow:
     if step is None:
         return model.RankRow(rank, host, 0, None, {})
-    sections = {join_path(path): mean / 1e9 for path, (mean, _) in step.parts.items() if path}
+    sections = {join_path(path): part.mean / 1e9 for path, part in step.parts.items() if path}
     return model.RankRow(rank, host, step.steps, step.mean_ns / 1e9, sections)
 
 

@@ -10,6 +10,7 @@ import math
 import re
 from dataclasses import dataclass
 from statistics import median
+from typing import NamedTuple
 
 from otel_steptime.summary.model import Finding
 from otel_steptime.summary.totals import LoopTotals, Path, SlowStep
@@ -24,13 +25,20 @@ _FLOOR_NS = 2e6
 _STANDARD_ERRORS = 4
 
 
+class PartTime(NamedTuple):
+    mean: float = 0
+    error: float = 0  # of the mean
+    low: float = 0  # the quartiles
+    high: float = 0
+
+
 @dataclass(frozen=True, slots=True)
 class RankStep:
-    """A rank's steady step. Each part has its mean and that mean's standard error."""
+    """A rank's steady step, in nanoseconds."""
 
     steps: int
     mean_ns: float
-    parts: dict[Path, tuple[float, float]]  # in first-seen order; () is the time outside them
+    parts: dict[Path, PartTime]  # in first-seen order; () is the time outside them
 
 
 def rank_step(loop: LoopTotals) -> RankStep:
@@ -40,7 +48,12 @@ def rank_step(loop: LoopTotals) -> RankStep:
         count,
         loop.step.mean,
         {
-            path: (times.total / count, (times.deviation(among=count) or 0) / math.sqrt(count))
+            path: PartTime(
+                times.total / count,
+                (times.deviation(among=count) or 0) / math.sqrt(count),
+                times.quantile(0.25, among=count),
+                times.quantile(0.75, among=count),
+            )
             for path, times in parts.items()
         },
     )
@@ -63,13 +76,15 @@ def find_straggler(
     step_ns = median(step.mean_ns for step in steps.values())
     late: list[tuple[Path, int, float, float]] = []
     for path in (*(part.path for part in loop.parts), ()):
-        times = {rank: step.parts.get(path, (0.0, 0.0)) for rank, step in steps.items()}
-        rank = max(times, key=times.__getitem__)
-        mean, error = times.pop(rank)
-        usual = median(other for other, _ in times.values())
-        noise = math.hypot(error, median(error for _, error in times.values()))
-        if mean - usual > max(_SHARE * step_ns, _FLOOR_NS, _STANDARD_ERRORS * noise):
-            late.append((path, rank, mean - usual, usual))
+        times = {rank: step.parts.get(path, PartTime()) for rank, step in steps.items()}
+        rank = max(times, key=lambda each: times[each].mean)
+        slowest = times.pop(rank)
+        usual = PartTime(*map(median, zip(*times.values(), strict=True)))
+        excess, least = slowest.mean - usual.mean, max(_SHARE * step_ns, _FLOOR_NS)
+        # One long pause makes a mean uncertain, but leaves the quartiles alone.
+        certain = excess > _STANDARD_ERRORS * math.hypot(slowest.error, usual.error)
+        if excess > least and (certain or slowest.low - usual.high > least):
+            late.append((path, rank, excess, usual.mean))
     # One rank that is long in a collective while the others are long nowhere is slow itself.
     causes = [each for each in late if not _may_wait(each[0])]
     if not causes and len({rank for _, rank, _, _ in late}) == 1:
@@ -84,12 +99,12 @@ def find_straggler(
         if each[1] == rank and (each[0] == top or (top and each[0][: len(top)] == top))
         if each[2] > cost_ns / 2
     ]
-    path, rank, cost_ns, usual = max(within, key=lambda each: len(each[0]))
+    path, rank, cost_ns, usual_ns = max(within, key=lambda each: len(each[0]))
     place = f"in {'/'.join(path)}" if path else "outside its sections"
     finding = Finding(
         "straggler",
         f"Rank {rank} on {hosts[rank]} sets the pace: {place} it takes "
-        f"{duration((usual + cost_ns) / 1e9)} against the other ranks' {duration(usual / 1e9)}, "
+        f"{duration((usual_ns + cost_ns) / 1e9)} against the others' {duration(usual_ns / 1e9)}, "
         f"which costs {duration(cost_ns / 1e9)} a step ({percent(cost_ns / step_ns)}). Look at "
         "that rank's share of the data, its device and what else runs on its host.",
         loop=loop.name,

@@ -70,7 +70,9 @@ class Recorder:
         self.clock = clock
         self.epoch_ns = time.time_ns() - clock()
         self.device_timer = device_timer
-        self.device_in_use: Callable[[], bool] = device_timer.device.in_use if device_timer else bool
+        self.device_in_use: Callable[[], bool] = (
+            device_timer.device.in_use if device_timer else bool
+        )
         self.listener = listener
         self.nvtx = nvtx
         self.key = create_key("steptime-section")  # a key a run: old contexts go unseen

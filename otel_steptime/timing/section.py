@@ -21,7 +21,7 @@ from otel_steptime.timing.device import Boundary
 from otel_steptime.timing.record import Notes, Record
 from otel_steptime.timing.recorder import BATCH, Recorder
 from otel_steptime.timing.span import LazySpan
-from otel_steptime.timing.torch_state import compiling, profiling
+from otel_steptime.timing.torch_state import compiling, ends_recomputation, profiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound="Section")
@@ -301,7 +301,7 @@ class Section(LazySpan):
             self._pass_on(recorder)
 
     def _conclude(self, notes: Notes, error: BaseException | None) -> None:
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and not ends_recomputation(error):
             self._note_failure(notes, error)
             self.traced().notable = True
             if step := self.enclosing_step:

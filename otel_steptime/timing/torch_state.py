@@ -58,6 +58,11 @@ def process_group_store() -> Any:
     return modules["torch.distributed.distributed_c10d"]._get_default_store()
 
 
+def ends_recomputation(error: Exception) -> bool:
+    # Private: activation checkpointing leaves a forward pass early by this, which is no failure.
+    return type(error).__name__ == "_StopRecomputationError"
+
+
 def in_dataloader_worker() -> bool:
     get_worker_info = getattr(modules.get("torch.utils.data"), "get_worker_info", None)
     return get_worker_info is not None and get_worker_info() is not None

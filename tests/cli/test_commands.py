@@ -67,8 +67,9 @@ def test_a_second_run_goes_beside_the_first(save, steptime, as_json):
     before = (folder / "summary.json").read_bytes()
     save(run_id="same", forward=0.18)
     assert (folder / "summary.json").read_bytes() == before
-    assert f"The newest is {folder / 'same'}" in steptime("report", folder).err
-    assert as_json(folder / "same")["loops"]["train"]["step_s"]["mean"] == 0.2
+    assert "reading the newest, same" in steptime("report", folder).err
+    assert as_json(folder / "summary.json")["loops"]["train"]["step_s"]["mean"] == 0.1
+    assert as_json(folder)["loops"]["train"]["step_s"]["mean"] == 0.2
 
 
 def shuffled(text):
@@ -166,7 +167,7 @@ def test_compare_fails_on_a_regression_beyond_noise(save, steptime, after, limit
     runs = save("a", noise=0.05), save("b", noise=0.05, **after)
     out = steptime("compare", *runs, "--fail-above", limit, status=status).out
     for label in ("step time", "samples/s", "forward"):
-        assert next(line for line in out.splitlines() if label in line).endswith(verdict)
+        assert next(line for line in out.splitlines() if f" {label} " in line).endswith(verdict)
 
 
 def test_compare_refuses_runs_with_no_steady_steps(save, steptime):

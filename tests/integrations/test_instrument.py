@@ -180,6 +180,7 @@ def test_undo_leaves_pytorch_as_it_was(run):
     assert state() == before
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="there `raise` puts the frame back")
 def test_tracebacks_show_none_of_our_frames(job):
     net, _, _ = job
     calls = (
@@ -232,3 +233,12 @@ def test_it_works_under_opentelemetry_instrument(tmp_path):
     example = Path(__file__).parents[2] / "examples/unmodified.py"
     env = {"PATH": f"{launcher.parent}{os.pathsep}{os.environ['PATH']}"}
     assert "Loop train  64 steps" in python(launcher, "python", example, cwd=tmp_path, env=env)[1]
+
+
+@pytest.mark.parametrize(("shape", "calls"), [((2,), 1), ((1, 2), 20)])
+def test_a_rollout_gets_steps_and_no_invented_samples(job, shape, calls):
+    net, optimizer, _ = job
+    for _ in range(3):
+        sum(net(torch.ones(shape)) for _ in range(calls)).backward()
+        optimizer.step()
+    assert loop()["steps"] == 3 and list(loop()["throughput"]) == ["steps"]

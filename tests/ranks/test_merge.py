@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import pickle
+from collections.abc import Iterator
 
 import pytest
 
@@ -18,7 +19,7 @@ def merged(start, tmp_path, ranks, **settings):
         run = start(run_dir=tmp_path / str(rank), exporter=None, **settings)
         for _ in st.steps(range(10), samples=32):
             for name, seconds in zip(("forward", "backward", "optimizer"), sections, strict=True):
-                spend(run.clock, name, seconds)
+                spend(run.clock, name, next(seconds) if isinstance(seconds, Iterator) else seconds)
         st.shutdown()
         totals = totals_from_json((tmp_path / str(rank) / "rank-0.totals.json").read_text())
         totals.identity = dataclasses.replace(
@@ -84,3 +85,13 @@ def test_slurm_ranks_meet_in_the_run_folder_and_only_some_trace_routine_steps(tm
     assert "3 ranks" in errors[0] and errors[1:] == ["", ""]
     export = json.loads((tmp_path / "summary.json").read_text())["export"]
     assert (export["sent"], export["not_traced"]) == (12, 6)
+
+
+def test_one_long_pause_does_not_hide_a_straggler(start, tmp_path):
+    pauses = iter([0.08] * 9 + [1])
+    (finding,) = (
+        each
+        for each in merged(start, tmp_path, [(0.03, 0.1, 0), (pauses, 0.05, 0)])["findings"]
+        if each["kind"] == "straggler"
+    )
+    assert (finding["rank"], finding["section"]) == (1, ["train", "forward"])

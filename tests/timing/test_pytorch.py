@@ -17,11 +17,12 @@ class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.linear = torch.nn.Linear(2, 2)
-        self.held = st.section("held")
+        # Older compilers cannot enter a context manager that was made outside.
+        self.held = st.section("held") if torch.__version__ >= "2.13" else None
 
     @st.section("decorated")
     def forward(self, x):
-        with st.section("bare"), self.held:
+        with st.section("bare"), self.held or st.section("held"):
             st.count()
             return self.linear(x).sin()
 
