@@ -1,5 +1,6 @@
 """What the timer costs a whole job: its pace, its memory and its start."""
 
+import gc
 import resource
 import statistics
 import subprocess
@@ -22,7 +23,7 @@ STEPS, WORK_S = 2000, 0.002
 
 
 def pace(contender, endpoint):
-    """CPU time beyond the work's own, over the work's. Each section spins for 2 ms of CPU."""
+    """CPU time beyond the work's own, over the work's. Each section spins for 2 ms."""
     import torch  # noqa: F401
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.trace import TracerProvider
@@ -40,15 +41,16 @@ def pace(contender, endpoint):
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{endpoint}/v1/traces")))
         step = section = provider.get_tracer("bench").start_as_current_span
         finish = provider.shutdown
+    gc.collect()  # the full collection that the imports have made due is not a cost of a step
     worked, began = 0.0, time.process_time()
     for _ in range(STEPS):
         with step("train"):
             for name in "abcde":
                 with section(name):
-                    start = time.thread_time()
-                    while (now := time.thread_time()) < start + WORK_S:
+                    start, until = time.thread_time(), time.perf_counter() + WORK_S
+                    while time.perf_counter() < until:
                         pass
-                    worked += now - start
+                    worked += time.thread_time() - start
     finish()
     return (time.process_time() - began) / worked - 1
 
