@@ -65,8 +65,9 @@ def main():
     train, held_out = loaders(args.steps)
     st.setup("demo")
 
+    batches = st.steps(train, tokens=BATCH * CONTEXT)
     began, paused = time.perf_counter(), 0.0
-    for number, (text,) in enumerate(st.steps(train, tokens=BATCH * CONTEXT), 1):
+    for number, (text,) in enumerate(batches, 1):
         with st.section("forward"):
             loss = model(text.to(device))
         with st.section("backward"):

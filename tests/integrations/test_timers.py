@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from opentelemetry import trace
 
@@ -69,3 +71,11 @@ def test_timers_that_are_off_do_nothing(run):
 def test_misuse_of_a_timer_warns(run, warnings_):
     assert st.MultiTimer().stop("never", True) is None
     assert len(warnings_()) == 1 and "'never'" in warnings_()[0]
+
+
+def test_with_no_run_a_timer_still_returns_the_hosts_seconds(run):
+    st.shutdown()
+    timer = st.Timer()
+    timer.start()
+    time.sleep(0.01)
+    assert timer.stop() >= 0.01 and rows() == {}

@@ -1,4 +1,5 @@
 import math
+import threading
 
 import pytest
 import torch
@@ -174,3 +175,34 @@ def test_a_section_on_a_side_stream_does_not_inflate_its_step(sim):
             with sim.side_stream():
                 spend(sim.clock, "prefetch", 0.03)
     assert totals()["train"] == 0.24 and rows()["train"]["overlapping"]
+
+
+def test_a_section_that_ends_on_another_thread_or_in_a_capture_falls_back(sim):
+    section = st.section("handed over").start()
+    thread = threading.Thread(target=section.stop)
+    thread.start()
+    thread.join()
+    section = st.section("into capture").start()
+    with sim.graph_capture():
+        section.stop()
+    fallbacks = st.summary().to_dict()["run"]["host_fallbacks"]
+    assert fallbacks == {"another thread": 1, "graph capture": 1}
+
+
+def test_a_step_waits_for_its_count_even_on_the_hosts_clock(monkeypatch, start):
+    cuda = FakeCuda(monkeypatch)
+    start(timing="host", **cuda.settings)
+    cuda.launch(3)
+    with st.step(tokens=cuda.tensor(10)):
+        cuda.host(1)
+    assert st.step_info() == {} and cuda.clock() == 10**9
+    cuda.item()
+    assert st.step_info()["tokens_per_s"] == 10
+
+
+def test_a_fetch_before_cuda_is_initialized_does_not_initialize_it(monkeypatch, start):
+    cuda = FakeCuda(monkeypatch)
+    start(timing="events", **cuda.settings)
+    with st.instrument():
+        assert len(list(torch.utils.data.DataLoader(range(3)))) == 3
+    assert rows()["data"]["count"] == 3 and not torch.cuda.is_initialized()
