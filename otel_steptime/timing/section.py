@@ -53,7 +53,7 @@ def section(
 class Section(LazySpan):
     """A timed block, and OpenTelemetry's current span while it runs."""
 
-    __slots__ = ("_attributes", "_category", "_name", "_pause")
+    __slots__ = ("_attributes", "_category", "_claimed", "_name", "_pause")
 
     _origin: Section | None = None  # the section that this one is a copy of
     _becomes_current = True
@@ -72,7 +72,7 @@ class Section(LazySpan):
         self._attributes = attributes
         self._pause = pause
         self.outer = self.notes = self.busy = self.end_ns = self.trace = None
-        self.counted = False
+        self.counted = self._claimed = False
 
     def __enter__(self: S) -> S:
         if compiling():
@@ -80,7 +80,6 @@ class Section(LazySpan):
         recorder = current.recorder
         if (
             recorder is None
-            or self.outer is not None
             or self._pause
             or self._attributes is not None
             or ((needs_more := recorder.needs_more) is not None and needs_more())
@@ -90,12 +89,13 @@ class Section(LazySpan):
         outer = get_current()
         key = recorder.key
         parent: Any = outer.get(key)
+        if self._claimed or (parent is not None and parent.end_ns is not None):
+            return self.begin()
+        self._claimed = True  # no call since the test above, so no other thread has run
         if parent is None:
             parent = recorder.root
-        elif parent.end_ns is None:
-            self.trace = parent.trace or parent.traced()
         else:
-            return self.begin()
+            self.trace = parent.trace or parent.traced()
         category = self._category
         try:
             self.node = parent.node.children[
@@ -104,8 +104,8 @@ class Section(LazySpan):
         except (KeyError, TypeError):
             self.node = recorder.tree.child(parent.node, self._name, category)
         self.parent = parent
-        self.outer = outer
         self._recorder = recorder
+        self.outer = outer
         attach(Context({**outer, SPAN_KEY: self, key: self}))
         clock = recorder.clock
         self.start_ns = clock()
@@ -187,10 +187,12 @@ class Section(LazySpan):
         recorder = current.get()
         if recorder is None:
             return self
-        if self.outer is not None:
-            self._again = again = self.copy()
+        if self._claimed:
+            again = self.copy()
             again._origin = self
-            return again.begin(at)
+            self._again = again.begin(at)  # only once it runs: other threads look here
+            return again
+        self._claimed = True
         for observer in recorder.observers:
             observer.entering(self)
         notes = self.noted()
@@ -236,7 +238,7 @@ class Section(LazySpan):
             return
         recorder = self._recorder
         inside = self._running_inside()
-        if self.end_ns is not None and not self._cut_short:
+        if self.end_ns is not None and not self._cut_short and recorder is current.recorder:
             self._warn_not_running()
         try:
             for leftover in inside or ():
@@ -272,12 +274,13 @@ class Section(LazySpan):
         return inside if self.end_ns is None else None if inside else []
 
     def _running_copy(self) -> Section:
-        if self._again is None:
+        latest = cast("Section | None", self._again)
+        if latest is None or latest.outer is None:
             return self
-        section = cast(Section, self._again)._recorder.innermost()
+        section = latest._recorder.innermost()
         while section is not None and self not in (section, section._origin):
             section = section.enclosing()
-        return section or cast(Section, self._again)
+        return section or latest
 
     def _close(self, recorder: Recorder, error: BaseException | None, at: Boundary | None) -> None:
         if not recorder.open.pop(self, False):  # whoever takes it out of `open` ends it

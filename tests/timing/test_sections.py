@@ -1,7 +1,9 @@
 import asyncio
 import contextvars
 import copy
+import functools
 import pickle
+import sys
 import threading
 import weakref
 
@@ -63,12 +65,14 @@ def test_each_thread_has_its_own_nesting_unless_given_the_context(run):
     assert totals() == {"main": 2, "main/work": 1, "work": 1}
 
 
-def test_many_threads_sharing_one_section_lose_nothing(start):
+def test_many_threads_sharing_sections_lose_nothing(start, request):
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-6)
     start(trace_every=1000)
-    shared = st.section("shared")
+    sections = [st.section("shared") for _ in range(500)] * 4
 
     def work():
-        for _ in range(2000):
+        for shared in sections:
             with st.step(), shared:
                 pass
 
@@ -198,11 +202,14 @@ def test_a_section_stopped_on_another_thread_does_not_stay_current(run, tick):
 
 
 def test_shutdown_ends_open_sections_and_later_ones_do_nothing(run, tick):
+    with st.section("held") as held:
+        pass
     with st.section("open"):
         tick(1)
         st.shutdown()
-        spend(run.clock, "later", 1)
-    assert totals() == {"open": 1} and len(run.spans) == 1
+        with held:
+            spend(run.clock, "later", 1)
+    assert totals() == {"held": 0, "open": 1} and len(run.spans) == 2
 
 
 def test_a_decorator_without_a_name_is_refused():
