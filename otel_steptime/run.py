@@ -102,7 +102,7 @@ class Engine:
             yield ExporterDestination(self.folder, "the run folder", *common)
 
     def begin(self) -> None:
-        self.recorder.watch_collector(True)
+        self.recorder.collector.start()
         self._claim_folder()
         self._snapshot()
         if self.pipeline.tracing.outboxes or self._stall:
@@ -188,7 +188,7 @@ class Engine:
                     self._end(deadline)
             finally:
                 self._ender = None
-                self.recorder.watch_collector(False)
+                self.recorder.collector.stop()
                 self.pipeline.tracing.stop()
 
     def _end(self, deadline: Callable[[], float]) -> None:

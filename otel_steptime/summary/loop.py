@@ -63,6 +63,8 @@ class LoopAccumulator:
         if facts.stated_paused_ns is not None:
             facts.paused_ns = facts.stated_paused_ns
         time_ns = facts.time_ns = max(0, duration - facts.paused_ns)
+        if facts.gc_ns:  # another thread's collection may have begun before the step
+            facts.gc_ns = max(0, min(facts.gc_ns, time_ns))
         if facts.warmup is None:
             facts.warmup = totals.steps < self._warmup_steps
         totals.steps += 1

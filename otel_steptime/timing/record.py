@@ -74,6 +74,7 @@ class Notes:
     pause = False
     failed = False
     discarded = False  # it turned out not to have happened: a fetch from an empty loader
+    gc_before_ns = 0  # the garbage collector's total when it began
 
     began: Boundary | None = None
     ended: Boundary | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 import time
 from collections import deque
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 from opentelemetry.context import attach, create_key, get_current
 
 from otel_steptime.diagnostics import guard, on_own_thread
+from otel_steptime.timing.collector import CollectorWatch
 from otel_steptime.timing.device import Boundary, Clock
 from otel_steptime.timing.device_timer import DeviceTimer, apply_times, is_pending
 from otel_steptime.timing.record import Notes, Record
@@ -82,8 +82,7 @@ class Recorder:
         self.ended: list[Record] = []
         self.loops: dict[str, LoopState] = {}
         self.observers: tuple[Observer, ...] = ()
-        self.gc_ns = 0
-        self._gc_began = 0
+        self.collector = CollectorWatch(clock)
         self._waiting: deque[Record] = deque()
         self._lock = threading.RLock()
         self.draining = False
@@ -208,16 +207,4 @@ class Recorder:
         for section in self.open:
             section.disown()
         self.open.clear()
-        self.watch_collector(False)
-
-    def watch_collector(self, on: bool) -> None:
-        if on:
-            gc.callbacks.append(self._on_collection)
-        elif self._on_collection in gc.callbacks:
-            gc.callbacks.remove(self._on_collection)
-
-    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
-        if phase == "start":
-            self._gc_began = self.clock()
-        else:
-            self.gc_ns += self.clock() - self._gc_began
+        self.collector.stop()

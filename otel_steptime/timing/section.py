@@ -206,6 +206,7 @@ class Section(LazySpan):
         if at is None and recorder.device_in_use():
             at = self._first_boundary(recorder)
         notes.began = at
+        notes.gc_before_ns = recorder.collector.total_ns
         self.outer = outer = self._without_ended(get_current(), recorder.key)
         if self._becomes_current:
             attach(Context({**outer, SPAN_KEY: self, recorder.key: self}))
@@ -299,6 +300,8 @@ class Section(LazySpan):
                 self._ranges.close()
             with _ENDING:
                 self._conclude(notes, error)
+                if notes.pause:
+                    recorder.collector.excuse(self, notes.gc_before_ns)
             recorder.ended.append(self)
         if error is None:
             self._pass_on(recorder)

@@ -101,7 +101,6 @@ class Step(Section):
         self.node = recorder.tree.child(self.parent.node, self._name)
         self.facts = notes.step = self._take_number(recorder, self.node.name + " (nested)" * nested)
         self.trace = Trace(self.node, self.facts)
-        self.facts.gc_ns = -recorder.gc_ns
         if self._counts:
             self.add_counts(self._counts)
 
@@ -154,7 +153,7 @@ class Step(Section):
 
     def _conclude(self, notes: Notes, error: BaseException | None) -> None:
         facts = self.facts
-        facts.gc_ns += self._recorder.gc_ns
+        facts.gc_ns += self._recorder.collector.total_ns - notes.gc_before_ns
         if outer := self.parent.enclosing_step:
             outer.inner_ended_ns = self.end_ns or 0
             outer.saw_error |= isinstance(error, Exception)

@@ -1,5 +1,6 @@
 import gc
 import random
+import threading
 
 import pytest
 from pytest import approx
@@ -44,21 +45,55 @@ def test_one_stall_in_the_loader_is_a_slow_step_and_not_data_bound(run):
     assert [(f["kind"], f["section"]) for f in findings()] == [("slow_step", ["train", "data"])]
 
 
-def test_time_in_the_garbage_collector_is_named(run):
+def collect(finalizer):
+    """A collection that lasts for as long as `finalizer` does."""
+
     class Cycle:
         def __del__(self):
-            run.clock.advance(1)
+            finalizer()
 
-    def collect(number):
-        if number == 50:
-            cycle = Cycle()
-            cycle.itself = cycle
-            del cycle
-            gc.collect()
+    cycle = Cycle()
+    cycle.itself = cycle
+    del cycle
+    gc.collect()
 
-    train(run, extra=collect)
+
+def test_time_in_the_garbage_collector_is_named(run):
+    train(run, extra=lambda number: number == 50 and collect(lambda: run.clock.advance(1)))
     (finding,) = findings()
     assert finding["gc_s"] == 1 and "garbage collector ran for 1.00 s" in finding["message"]
+
+
+@pytest.mark.parametrize("began_in", [25, 50])
+def test_a_collection_that_waits_on_another_thread_does_not_hold_up_the_step(run, began_in):
+    waiting, go_on = threading.Event(), threading.Event()
+    thread = threading.Thread(target=collect, args=[lambda: (waiting.set(), go_on.wait())])
+
+    def extra(number):
+        if number == began_in:
+            thread.start()
+            waiting.wait()
+        spend(run.clock, "upload", 600 * (number == 50))
+        if number == 50:
+            go_on.set()
+            thread.join()
+
+    train(run, extra=extra)
+    (finding,) = findings()
+    assert "upload grew by" in finding["message"]
+
+
+@pytest.mark.parametrize("pause", [st.section, st.step])
+def test_a_collection_in_a_pause_is_not_the_steps(run, pause):
+    def extra(number):
+        spend(run.clock, "upload", 2 * (number == 50))
+        if number == 50:
+            with st.step("inner", pause=False), pause("rest", pause=True):
+                collect(lambda: run.clock.advance(3))
+
+    train(run, extra=extra)
+    (finding,) = findings()
+    assert finding["gc_s"] == 0 and "upload grew by 2.00 s" in finding["message"]
 
 
 @pytest.mark.parametrize("how", ["paused", "section", "once", "unnamed", "always entered", "eval"])
