@@ -36,6 +36,7 @@ from otel_steptime.timing.recorder import DEVICE_WAIT_S, Recorder
 
 _TICK_S = 1.0
 _SNAPSHOT_S = 15.0
+_EAGER_SEARCHES = 200  # steps that each look for a process group; after them, one a second does
 
 
 class Engine:
@@ -46,6 +47,7 @@ class Engine:
         self.notes: list[str] = []
         self._each_second = each_second
         self._next_second = 0.0
+        self._eager_searches = _EAGER_SEARCHES
         batching = otlp.batching() if settings.otel_variables else Batching()
         targets = self._targets() if settings.otel_variables else []
         self.folder = RunFolder(settings.run_dir) if settings.run_dir else None
@@ -111,12 +113,18 @@ class Engine:
 
     def _upkeep(self) -> None:
         """What has to be looked at on the job's own thread."""
-        if self._group.searching and self._group.search():
-            self.pipeline.tracing.identity = self.identity
-            self._claim_folder()
-        if (now := time.monotonic()) >= self._next_second:
+        due = (now := time.monotonic()) >= self._next_second
+        if due or self._eager_searches:
+            self._eager_searches = max(0, self._eager_searches - 1)
+            self._search_for_ranks()
+        if due:
             self._next_second = now + 1
             self._each_second()
+
+    def _search_for_ranks(self) -> None:
+        if self._group.search():
+            self.pipeline.tracing.identity = self.identity
+            self._claim_folder()
 
     def _claim_folder(self, *, now: bool = False) -> None:
         if self.folder and (now or self._group.id_is_final):
@@ -195,7 +203,7 @@ class Engine:
         recorder, pipeline = self.recorder, self.pipeline
         if deadline() < math.inf:
             self.notes.append(f"Stopped by SIGTERM{recorder.whereabouts()}.")
-        self._upkeep()
+        self._search_for_ranks()
         self._claim_folder(now=True)
         recorder.end_open_sections()
         wait_s = min(DEVICE_WAIT_S, (deadline() - time.monotonic()) / 4)

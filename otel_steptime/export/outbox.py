@@ -34,7 +34,7 @@ class Destination(Protocol):
 class Batching:
     queue_spans: int = 8192
     batch_spans: int = 512
-    delay_s: float = 2.0
+    delay_s: float = 5.0
 
 
 class Outbox:

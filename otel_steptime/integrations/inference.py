@@ -192,7 +192,9 @@ class InferredSteps(Driver):
             self._optimizers = set(self._stepped)  # the others are not in use
         self._stepped.add(key)
         if self._due and (step := self._train.step):
-            step.detach()  # that section holds the whole loop: the steps belong inside it
+            step.cut_short(
+                whole=True
+            )  # that section holds the whole loop: the steps belong inside it
             self._train.open()
         if self._optimizers <= self._stepped:
             self._end_step()
@@ -221,7 +223,7 @@ class InferredSteps(Driver):
             self._script_has_steps = True
         elif self._undecided and self._undecided[-1].ended:
             self._decide(self._by_context())
-        elif section.given_name in _PHASES and not self._eval.step and not self._undecided:
+        elif section.name in _PHASES and not self._eval.step and not self._undecided:
             self._train.open()
 
     def left(self, section: Section) -> None:

@@ -29,7 +29,6 @@ from otel_steptime.timing.torch_state import process_group_store
 
 _STORE_TIMEOUT = timedelta(seconds=3)
 _POLL_S = 0.02
-_EAGER_TRIES = 200
 _ordinals = itertools.count()  # ranks that call setup again do so together
 
 
@@ -46,7 +45,6 @@ class Group:
             service, run_id or ids.new_run_id(), socket.gethostname(), **dataclasses.asdict(place)
         )
         self.searching = not alone
-        self._tries = 0
         self._store: Any = None
         self._prefix = f"steptime/{launch.attempt()}/{self._ordinal}/"
         if place.world_size > 1 and variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
@@ -82,9 +80,6 @@ class Group:
         return theirs is not None
 
     def _join(self, theirs: Any) -> None:
-        self._tries += 1
-        if self._tries > _EAGER_TRIES and self._tries % _EAGER_TRIES:
-            return  # rank 0 does not seem to be timed
         self.searching = False
         with guard("meeting the other ranks"):
             distributed = sys.modules["torch.distributed"]
@@ -101,7 +96,7 @@ class Group:
             elif theirs.check([self._prefix + "host"]):
                 self._visit(json.loads(theirs.get(self._prefix + "host")))
             else:
-                self.searching = True
+                self.searching = True  # rank 0 is later, or is not timed
 
     def _host(self, theirs: Any) -> None:
         name = self.identity.host

@@ -24,4 +24,4 @@ def insert(edges: list[int], start: int, end: int) -> int:
 def compact(edges: list[int]) -> None:
     """Replace the older half by one interval of the same total length."""
     half = len(edges) // 4 * 2
-    edges[:half] = edges[0], edges[0] + sum(edges[1:half:2]) - sum(edges[:half:2])
+    edges[:half] = edges[0], edges[0] + covered(edges[:half])

@@ -52,7 +52,7 @@ def mark_step(name: str = "train", **counts: Any) -> None:
     if compiling() or (recorder := current.get()) is None:
         return
     for step in open_steps(recorder):
-        if isinstance(step, _MarkedStep) and step._name == name:
+        if isinstance(step, _MarkedStep) and step.name == name:
             step.add_counts(counts)
             step.finish()
             break

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -67,24 +68,25 @@ class Record:
         return self.trace
 
 
+@dataclass(slots=True, eq=False)
 class Notes:
-    """The rare facts about a block. The class holds the defaults, so that making one is quick."""
+    """The rare facts about a block."""
 
     step: StepFacts | None = None  # set where the block is a step
-    pause = False
-    failed = False
-    discarded = False  # it turned out not to have happened: a fetch from an empty loader
-    gc_before_ns = 0  # the garbage collector's total when it began
+    pause: bool = False
+    failed: bool = False
+    discarded: bool = False  # it turned out not to have happened: a fetch from an empty loader
+    gc_before_ns: int = 0  # the garbage collector's total when it began
 
     began: Boundary | None = None
     ended: Boundary | None = None
     host_ns: int | None = None
     device_ns: int | None = None
-    device_starved = False  # the device had nothing queued at either end
+    device_starved: bool = False  # the device had nothing queued at either end
     fallback: str | None = None  # why the host's time stands in for the device's
     downloads: tuple[Download, ...] = ()
 
-    span_id = 0
+    span_id: int = 0
     name: str | None = None
     attributes: dict[str, Any] | None = None
     events: tuple[tuple[str, dict[str, Any], int], ...] = ()
@@ -108,36 +110,35 @@ class Trace:
         self.sent = False
 
 
+@dataclass(slots=True, eq=False)
 class StepFacts:
     """What a step has beyond a section."""
 
-    ordinal = 0  # among its loop's steps in this run
-    lap = 0  # how often the loop's numbers have gone back
+    loop: str
+    number: int
+    ordinal: int = 0  # among its loop's steps in this run
+    lap: int = 0  # how often the loop's numbers have gone back
     length: int | None = None  # the number that the loop will stop at, where known
-    interrupted = False
-    saw_error = False  # an exception left one of its sections
-    gc_ns = 0
-    inner_ended_ns = 0  # when a nested loop last ended a step
+    interrupted: bool = False
+    saw_error: bool = False  # an exception left one of its sections
+    gc_ns: int = 0
+    inner_ended_ns: int = 0  # when a nested loop last ended a step
+    counts: dict[str, float] = field(default_factory=dict)
     uncounted: frozenset[str] = frozenset()  # units whose amount is unknown
 
     # The summary fills these in.
+    parts: dict[Node, int] = field(default_factory=dict)
     warmup: bool | None = None
-    completed = False
-    paused_ns = 0
+    completed: bool = False
+    paused_ns: int = 0
     pauses: list[int] | None = None  # when: start, end, start, end...
     stated_paused_ns: int | None = None  # by a span, whose pauses may be in other traces
     inner_loops: frozenset[Node] = frozenset()
     paused_nodes: frozenset[Node] = frozenset()
-    overlap_ns = 0
-    time_ns = 0
+    overlap_ns: int = 0
+    time_ns: int = 0
     data_ns: int | None = None
 
     # And the export these.
-    slow = False
+    slow: bool = False
     trace_id: str | None = None
-
-    def __init__(self, loop: str, number: int) -> None:
-        self.loop = loop
-        self.number = number
-        self.counts: dict[str, float] = {}
-        self.parts: dict[Node, int] = {}

@@ -7,9 +7,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from opentelemetry.context import attach, create_key, get_current
+from opentelemetry.context import Context, attach, create_key, get_current
+from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from otel_steptime.diagnostics import guard, on_own_thread
 from otel_steptime.timing.collector import CollectorWatch
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 BATCH = 128
 MAX_WAITING = 8192
 DEVICE_WAIT_S = 5.0
+
+# Where the API keeps the current span, learnt by asking it to put one in an empty context.
+(SPAN_KEY,) = set_span_in_context(INVALID_SPAN, Context())
 
 
 class Listener(Protocol):
@@ -109,6 +113,16 @@ class Recorder:
         while section is not None and section.end_ns is not None:
             section = section.enclosing()
         return section
+
+    def live_context(self) -> Context:
+        """The current context, less a section that has ended, as one may on another thread."""
+        context = get_current()
+        stale: Any = context.get(self.key)
+        if stale is None or stale.end_ns is None:
+            return context
+        live = self.innermost()
+        span = (live or INVALID_SPAN) if context.get(SPAN_KEY) is stale else context.get(SPAN_KEY)
+        return Context({**context, SPAN_KEY: span, self.key: live})
 
     def begin_boundary(self, *, outermost: bool = False, step: bool = False) -> Boundary:
         timer = self.device_timer

@@ -12,22 +12,19 @@ from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from opentelemetry.context import Context, attach, get_current
-from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from otel_steptime.diagnostics import guard, warn
 from otel_steptime.timing import current, profiler, values
 from otel_steptime.timing.decorator import decorate
 from otel_steptime.timing.device import Boundary
 from otel_steptime.timing.record import Notes, Record
-from otel_steptime.timing.recorder import BATCH, Recorder
+from otel_steptime.timing.recorder import BATCH, SPAN_KEY, Recorder
 from otel_steptime.timing.span import LazySpan
 from otel_steptime.timing.torch_state import compiling, ends_recomputation, profiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound="Section")
 
-# Where the API keeps the current span, learnt by asking it to put one in an empty context.
-(SPAN_KEY,) = set_span_in_context(INVALID_SPAN, Context())
 _ENDING = guard("ending a section")
 
 
@@ -53,7 +50,7 @@ def section(
 class Section(LazySpan):
     """A timed block, and OpenTelemetry's current span while it runs."""
 
-    __slots__ = ("_attributes", "_category", "_claimed", "_name", "_pause")
+    __slots__ = ("_attributes", "_category", "_claimed", "_pause", "name")
 
     _origin: Section | None = None  # the section that this one is a copy of
     _becomes_current = True
@@ -67,7 +64,7 @@ class Section(LazySpan):
         attributes: Mapping[str, Any] | None = None,
         pause: bool = False,
     ) -> None:
-        self._name = name
+        self.name = name
         self._category = category
         self._attributes = attributes
         self._pause = pause
@@ -99,10 +96,10 @@ class Section(LazySpan):
         category = self._category
         try:
             self.node = parent.node.children[
-                self._name if category is None else (self._name, category)
+                self.name if category is None else (self.name, category)
             ]
         except (KeyError, TypeError):
-            self.node = recorder.tree.child(parent.node, self._name, category)
+            self.node = recorder.tree.child(parent.node, self.name, category)
         self.parent = parent
         self._recorder = recorder
         self.outer = outer
@@ -133,14 +130,14 @@ class Section(LazySpan):
                 if len(ended) >= BATCH:
                     recorder.drain()
                 return
-        self._running_copy().finish(error)
+        (self if self._again is None else self._running_copy()).finish(error)
 
     def start(self: S) -> S:
         """Begin timing, for code that cannot use `with`."""
         if compiling():
             return self
         if self.is_recording():
-            warn(f"the section {self._name!r} was started twice: the second start is ignored.")
+            warn(f"the section {self.name!r} was started twice: the second start is ignored.")
         else:
             self.__enter__()
         return self
@@ -158,7 +155,7 @@ class Section(LazySpan):
         self.stop()
 
     def __call__(self, function: F) -> F:
-        if not isinstance(self._name, str) or not callable(function):
+        if not isinstance(self.name, str) or not callable(function):
             raise TypeError('to time a function, name its section: @section("name")')
         return decorate(function, self.copy, suspend_inside)
 
@@ -167,24 +164,20 @@ class Section(LazySpan):
         return type(self)(*self._arguments())
 
     def _arguments(self) -> tuple[Any, ...]:
-        return self._name, self._category, self._attributes, self._pause
+        return self.name, self._category, self._attributes, self._pause
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__.lower()} {self._name!r}>"
-
-    @property
-    def given_name(self) -> str:
-        return self._name
+        return f"<{type(self).__name__.lower()} {self.name!r}>"
 
     def enclosing(self) -> Section | None:
         return self.parent if isinstance(self.parent, Section) else None
 
     def begin(self: S, at: Boundary | None = None) -> S:
         """Begin now, or at a boundary taken earlier. Returns the section that runs."""
-        recorder = current.get()
+        recorder = current.recorder or current.start()
         if recorder is None:
             return self
         if self._claimed:
@@ -195,10 +188,10 @@ class Section(LazySpan):
         self._claimed = True
         for observer in recorder.observers:
             observer.entering(self)
-        notes = self.noted()
+        notes = self.notes = self.notes or Notes()
         notes.pause = bool(self._pause)
         self._recorder = recorder
-        self._place(recorder, notes)
+        outer = self._place(recorder, notes)
         if self._attributes is not None:
             values.set_attributes(notes, self._attributes)
         if recorder.nvtx or profiling():
@@ -207,28 +200,21 @@ class Section(LazySpan):
             at = self._first_boundary(recorder)
         notes.began = at
         notes.gc_before_ns = recorder.collector.total_ns
-        self.outer = outer = self._without_ended(get_current(), recorder.key)
+        self.outer = outer
         if self._becomes_current:
             attach(Context({**outer, SPAN_KEY: self, recorder.key: self}))
         self.start_ns = recorder.clock() if at is None else at.resumed_ns
         recorder.open[self] = True
         return self
 
-    def _without_ended(self, context: Context, key: str) -> Context:
-        """A section stopped on another thread is still current here: let go of it."""
-        stale: Any = context.get(key)
-        if stale is None or stale.end_ns is None:
-            return context
-        live = self.enclosing()
-        span = (live or INVALID_SPAN) if context.get(SPAN_KEY) is stale else context.get(SPAN_KEY)
-        return Context({**context, SPAN_KEY: span, key: live})
-
-    def _place(self, recorder: Recorder, notes: Notes) -> None:
-        """Find this section's parent, path and trace."""
-        parent = recorder.innermost()
+    def _place(self, recorder: Recorder, notes: Notes) -> Context:
+        """Find this section's parent, path and trace. Returns the context that it begins in."""
+        outer = recorder.live_context()
+        parent: Any = outer.get(recorder.key)
         self.parent = parent or recorder.root
-        self.node = recorder.tree.child(self.parent.node, self._name, self._category)
-        self.trace = parent.traced() if parent else None
+        self.node = recorder.tree.child(self.parent.node, self.name, self._category)
+        self.trace = parent and (parent.trace or parent.traced())
+        return outer
 
     def _first_boundary(self, recorder: Recorder) -> Boundary:
         return recorder.begin_boundary(outermost=self.parent is recorder.root)
@@ -253,7 +239,7 @@ class Section(LazySpan):
         forgotten = inside and [leftover for leftover in inside if leftover._needs_stop()]
         if forgotten and error is None and self._needs_stop():
             warn(
-                f"the section {self._name!r} ended while {forgotten[-1]._name!r} was still "
+                f"the section {self.name!r} ended while {forgotten[-1].name!r} was still "
                 "running inside it: both end here. Stop the inner one first."
             )
 
@@ -286,7 +272,7 @@ class Section(LazySpan):
     def _close(self, recorder: Recorder, error: BaseException | None, at: Boundary | None) -> None:
         if not recorder.open.pop(self, False):  # whoever takes it out of `open` ends it
             return
-        notes = self.noted()
+        notes = self.notes or self.noted()
         try:
             if at is None and recorder.device_in_use():
                 at = recorder.end_boundary(notes.began)
@@ -300,7 +286,7 @@ class Section(LazySpan):
                 self._ranges.close()
             with _ENDING:
                 self._conclude(notes, error)
-                if notes.pause:
+                if notes.pause and self.parent.trace:
                     recorder.collector.excuse(self, notes.gc_before_ns)
             recorder.ended.append(self)
         if error is None:
@@ -317,10 +303,10 @@ class Section(LazySpan):
         if len(recorder.ended) >= BATCH:
             recorder.drain()
 
-    def cut_short(self, at: Boundary | None = None) -> None:
-        """End this section from outside: its parent has ended, or the run has."""
+    def cut_short(self, at: Boundary | None = None, *, whole: bool = False) -> None:
+        """End it from outside, and leave what is inside running. A `whole` step still counts."""
         self._cut_short = True
-        self._close(self._recorder, GeneratorExit(), at)
+        self._close(self._recorder, None if whole else GeneratorExit(), at)
 
     def disown(self) -> None:
         self._cut_short = True
@@ -337,7 +323,7 @@ class Section(LazySpan):
         return True
 
     def _warn_not_running(self) -> None:
-        warn(f"the section {self._name!r} was stopped, but it is not running.")
+        warn(f"the section {self.name!r} was stopped, but it is not running.")
 
 
 def suspend_inside(section: Record) -> Callable[[], None]:

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, cast
 
+from opentelemetry.context import Context
 from opentelemetry.trace import Status, StatusCode
 
 from otel_steptime.diagnostics import warn
 from otel_steptime.timing import current, values
 from otel_steptime.timing.device import Boundary
 from otel_steptime.timing.record import Notes, StepFacts, Trace
-from otel_steptime.timing.recorder import BATCH, LoopState, Recorder
+from otel_steptime.timing.recorder import LoopState, Recorder
 from otel_steptime.timing.section import DISABLED, Section
 from otel_steptime.timing.torch_state import compiling
 
@@ -57,8 +58,9 @@ def open_steps(recorder: Recorder) -> Iterator[Step]:
 
 
 class Step(Section):
+    __slots__ = ("_counts", "_guessed_samples", "_number", "_state", "facts")
+
     facts: StepFacts
-    _guessed_samples: int | None = None
 
     def __init__(
         self,
@@ -71,9 +73,10 @@ class Step(Section):
         super().__init__(name, None, attributes, pause)
         self._number = number
         self._counts = counts
+        self._guessed_samples: int | None = None
 
     def _arguments(self) -> tuple[Any, ...]:
-        return self._name, self._number, self._attributes, self._pause, self._counts
+        return self.name, self._number, self._attributes, self._pause, self._counts
 
     def __enter__(self) -> Step:
         return self if compiling() else self.begin()
@@ -90,24 +93,27 @@ class Step(Section):
         if size is not None and self._guessed_samples != -1:
             self._guessed_samples = (self._guessed_samples or 0) + size
 
-    def _place(self, recorder: Recorder, notes: Notes) -> None:
+    def _place(self, recorder: Recorder, notes: Notes) -> Context:
         recorder.listener.between_steps()
-        parent = recorder.innermost()
+        outer = recorder.live_context()
+        parent: Any = outer.get(recorder.key)
         nested = 0
         if parent is not None and parent.enclosing_step is not None:
-            nested = self._depth_in_own_loop(recorder)
-            parent = recorder.innermost()
+            nested = self._depth_in_own_loop(recorder)  # which may end steps
+            outer = recorder.live_context()
+            parent = outer.get(recorder.key)
         self.parent = parent or recorder.root
-        self.node = recorder.tree.child(self.parent.node, self._name)
-        self.facts = notes.step = self._take_number(recorder, self.node.name + " (nested)" * nested)
-        self.trace = Trace(self.node, self.facts)
+        node = self.node = recorder.tree.child(self.parent.node, self.name)
+        self.facts = notes.step = self._take_number(recorder, node.name + " (nested)" * nested)
+        self.trace = Trace(node, self.facts)
         if self._counts:
             self.add_counts(self._counts)
+        return outer
 
     def _depth_in_own_loop(self, recorder: Recorder) -> int:
         depth = 0
         for outer in list(open_steps(recorder)):
-            if outer._name != self._name:
+            if outer.name != self.name:
                 continue
             if outer.gives_way_to(self):
                 outer.abandon()
@@ -115,7 +121,7 @@ class Step(Section):
                 depth += 1
         if depth:
             warn(
-                f"the loop {self._name!r} runs inside a step of its own, and gets a table of its "
+                f"the loop {self.name!r} runs inside a step of its own, and gets a table of its "
                 'own. Name the inner loop: steps(loader, "eval").'
             )
         return depth
@@ -136,8 +142,7 @@ class Step(Section):
                 warn(f"a step's number must be an integer, got {type(self._number).__name__}.")
         if state.begun and number < state.next_number:
             state.lap += 1
-        facts = StepFacts(loop, number)
-        facts.ordinal, facts.lap = state.begun, state.lap
+        facts = StepFacts(loop, number, state.begun, state.lap)
         state.begun += 1
         state.next_number = number + 1
         return facts
@@ -154,7 +159,7 @@ class Step(Section):
     def _conclude(self, notes: Notes, error: BaseException | None) -> None:
         facts = self.facts
         facts.gc_ns += self._recorder.collector.total_ns - notes.gc_before_ns
-        if outer := self.parent.enclosing_step:
+        if (around := self.parent.trace) and (outer := around.step):
             outer.inner_ended_ns = self.end_ns or 0
             outer.saw_error |= isinstance(error, Exception)
         if isinstance(error, Exception):
@@ -176,8 +181,8 @@ class Step(Section):
         if recorder.listener.wants_each_step or (timer is not None and timer.used):
             recorder.drain()
             recorder.listener.between_steps()
-        elif len(recorder.ended) >= BATCH:
-            recorder.drain()
+        else:
+            super()._pass_on(recorder)
 
 
 class OpenEndedStep(Step):
@@ -190,11 +195,6 @@ class OpenEndedStep(Step):
 
     def _needs_stop(self) -> bool:
         return False
-
-    def detach(self) -> None:
-        """End it as a whole step, and leave the sections inside it running."""
-        self._cut_short = True
-        self._close(self._recorder, None, None)
 
     def _conclude(self, notes: Notes, error: BaseException | None) -> None:
         if error is not None and not self.confirmed:

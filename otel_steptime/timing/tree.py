@@ -33,6 +33,8 @@ class Tree:
         self._full = False
 
     def child(self, parent: Node, name: object, category: object = None) -> Node:
+        if category is None and type(name) is str and name in parent.children:
+            return parent.children[name]
         name = _text(name, "name")
         if category is not None:
             category = _text(category, "category")
