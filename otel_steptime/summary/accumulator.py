@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from otel_steptime import attributes
-from otel_steptime.summary import intervals
+from otel_steptime.summary import intervals, split
 from otel_steptime.summary.loop import LoopAccumulator
 from otel_steptime.summary.totals import Choice, Compiles, Row, Totals, main_loop
-from otel_steptime.timing.record import Notes, Record, StepFacts
+from otel_steptime.timing.record import Notes, Record
 from otel_steptime.timing.tree import Node
 
 MAX_TRACE_SPANS = 1000
@@ -73,9 +73,12 @@ class Accumulator:
                 trace.spans = None
                 finished.append((record, spans))
             else:
-                if trace.step is not None:
-                    parts = trace.step.parts
-                    parts[record.node] = parts.get(record.node, 0) + end - start
+                if (step := trace.step) is None:
+                    pass
+                elif notes is None and record.busy is None and parent.node is trace.node:
+                    step.parts[record.node] = step.parts.get(record.node, 0) + end - start
+                else:
+                    split.add_section(step, record)
                 # The root's own children get room of their own: they are the step's outline.
                 kept = len(spans)
                 if kept < _MAX_KEPT and (kept < MAX_TRACE_SPANS or parent.node is trace.node):
@@ -138,7 +141,7 @@ class Accumulator:
                 loop = self.loops[step.loop] = LoopAccumulator(record, self._warmup_steps)
             loop.add(record, step, finished[-1][1] or ())
         if outer := record.parent.enclosing_step:
-            _charge(outer, record, notes)
+            split.settle(outer, record, notes)
         if notes.discarded:
             return
         if notes.failed:
@@ -206,44 +209,3 @@ class Accumulator:
             compiles=self._compiles,
             choices=self._choices,
         )
-
-
-def _charge(outer: StepFacts, record: Record, notes: Notes) -> None:
-    """Settle a pause, or a nested step, with the step around it."""
-    step = notes.step
-    if notes.pause or (notes.discarded and step is None):
-        paused = record.duration_ns
-        if step is None:  # a plain section is in the parts already
-            counted = intervals.covered(record.busy) if notes.discarded else paused
-            left = outer.parts.pop(record.node, 0) - counted
-            if left > 0:
-                outer.parts[record.node] = left
-            if record.busy:
-                outer.paused_nodes |= {record.node}
-    elif step is not None:
-        paused = step.paused_ns
-        if not notes.discarded:
-            outer.parts[record.node] = outer.parts.get(record.node, 0) + step.time_ns
-            outer.inner_loops |= {record.node}
-            for node, spent in step.parts.items():
-                outer.parts[node] = outer.parts.get(node, 0) + spent
-    else:
-        return
-    between = []
-    ancestor = record.parent
-    while ancestor.notes is None or ancestor.notes.step is None:
-        if ancestor.notes and (ancestor.notes.pause or ancestor.notes.discarded):
-            return  # that pause covers this one
-        between.append(ancestor.node)
-        ancestor = ancestor.parent
-    if paused:
-        outer.paused_ns += paused
-        if step is None or notes.pause:  # pauses that run side by side count once
-            outer.pauses = outer.pauses or []
-            if len(outer.pauses) >= intervals.MAX_EDGES:
-                intervals.compact(outer.pauses)
-            outer.paused_ns -= intervals.insert(
-                outer.pauses, record.start_ns, record.start_ns + paused
-            )
-        for node in between:
-            outer.parts[node] = outer.parts.get(node, 0) - paused

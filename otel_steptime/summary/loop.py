@@ -72,8 +72,7 @@ class LoopAccumulator:
         totals.total_ns += duration
         totals.first_ns = min(totals.first_ns, record.start_ns)
         totals.last_ns = max(totals.last_ns, record.start_ns + duration)
-        if facts.paused_nodes:
-            _drop_paused(facts)
+        facts.waiting.clear()  # under sections that outlive the step
         parts = [(self._column(node, record.node), spent) for node, spent in facts.parts.items()]
         facts.data_ns = self._data_wait(facts, parts)
         if record.noted().failed:
@@ -201,12 +200,6 @@ def _between(node: Node, top: Node | None) -> Iterable[Node]:
     while above is not None and above is not top:
         yield above
         above = above.parent
-
-
-def _drop_paused(facts: StepFacts) -> None:
-    for node in list(facts.parts):
-        if not facts.paused_nodes.isdisjoint(_between(node, None)):
-            del facts.parts[node]
 
 
 def _slow_step(

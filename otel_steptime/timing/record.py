@@ -128,13 +128,13 @@ class StepFacts:
 
     # The summary fills these in.
     parts: dict[Node, int] = field(default_factory=dict)
+    waiting: dict[Record, dict[Node, int]] = field(default_factory=dict)  # by open section
     warmup: bool | None = None
     completed: bool = False
     paused_ns: int = 0
     pauses: list[int] | None = None  # when: start, end, start, end...
     stated_paused_ns: int | None = None  # by a span, whose pauses may be in other traces
     inner_loops: frozenset[Node] = frozenset()
-    paused_nodes: frozenset[Node] = frozenset()
     overlap_ns: int = 0
     time_ns: int = 0
     data_ns: int | None = None

@@ -268,3 +268,28 @@ def test_pauses_that_run_side_by_side_count_once(tick):
 
     asyncio.run(step())
     assert loop()["step_s"]["mean"] == 5
+
+
+def test_a_path_that_is_paused_once_keeps_its_other_calls_in_the_split(run):
+    with st.step():
+        for pause, seconds in ((False, 1), (True, 10), (False, 2)):
+            with st.section("log"), st.section("save", pause=pause):
+                spend(run.clock, "write", seconds)
+                spend(run.clock, "wait", 100, pause=True)
+                st.summary()  # the children are counted while their parent is open
+    assert loop()["step_s"]["mean"] == 3
+    assert parts(loop()) == {"train/log": 3, "train/log/save": 3, "train/log/save/write": 3}
+
+
+def test_the_empty_fetch_of_a_short_group_leaves_the_sections_of_the_others(run):
+    def loader():
+        for item in range(2):
+            spend(run.clock, "decode", 1)
+            yield item
+        spend(run.clock, "decode", 10)
+        st.summary()
+
+    for _ in st.steps(loader(), accumulate=4):
+        pass
+    assert loop()["step_s"]["mean"] == 2
+    assert parts(loop()) == {"train/data": 2, "train/data/decode": 2}
