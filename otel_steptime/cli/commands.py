@@ -11,9 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import SpanExportResult
-
 from otel_steptime.cli import chrome_trace
 from otel_steptime.cli.inputs import load_summary, span_files
 from otel_steptime.cli.json_stream import InputError, tell
@@ -84,21 +81,12 @@ def send(args: Namespace) -> int:
     spans, sent = read_sdk_spans(span_files(args.path, args.run)), 0
     try:
         while batch := list(itertools.islice(spans, size)):
-            if (reason := _refusal(target, batch)) is not None:
-                tell(f"{target.name} took {sent:,} spans, then failed: {reason}")
+            reasons: list[str] = []
+            if not exporter_quirks.export_quietly(target.exporter, batch, reasons):
+                tell(f"{target.name} took {sent:,} spans, then failed: {reasons[0]}")
                 return 1
             sent += len(batch)
     finally:
         target.exporter.shutdown()
     print(f"Sent {sent:,} spans to {target.name}. They keep their times: search back that far.")
     return 0
-
-
-def _refusal(target: otlp.Target, batch: list[ReadableSpan]) -> str | None:
-    reasons: list[str] = []
-    try:
-        with exporter_quirks.logs_to(reasons.append):
-            taken = target.exporter.export(batch) is SpanExportResult.SUCCESS
-    except OSError as error:
-        return exporter_quirks.gist(str(error))
-    return None if taken else "".join(reasons[:1])

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
-from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+from opentelemetry.sdk.trace.export import SpanExporter
 
 from otel_steptime import attributes as names
-from otel_steptime.diagnostics import describe
 from otel_steptime.export import exporter_quirks
 from otel_steptime.export.spans import Parcel, SpanMaker
 from otel_steptime.summary.totals import Identity
@@ -38,7 +37,7 @@ class ExporterDestination:
         self._epoch_ns = epoch_ns
         self._identity = identity
         self._collector = _Collector()
-        self._reason: str | None = None
+        self._reasons: list[str] = []
         self._environment = Resource.create()  # now: it uses a thread pool, which exit forbids
         self._renew()
         exporter_quirks.keep_off_global_random()
@@ -66,21 +65,15 @@ class ExporterDestination:
         for parcel in parcels:
             self._maker.make(parcel)
         unsampled = sum(len(parcel.records) for parcel in parcels) - len(spans)
-        try:
-            with exporter_quirks.logs_to(self._note_reason):
-                taken = not spans or self._exporter.export(spans) is SpanExportResult.SUCCESS
-        except Exception as error:  # older OTLP exporters raise where a connection is refused
-            taken = False
-            self._note_reason(exporter_quirks.gist(f"{type(error).__name__}: {describe(error)}"))
-        self._reason = None if taken else self._reason or "the exporter reported a failure"
+        del self._reasons[1:]  # the first since the last success is the one to tell
+        taken = not spans or exporter_quirks.export_quietly(self._exporter, spans, self._reasons)
+        if taken:
+            self._reasons.clear()
         self._collector.spans = []
         return len(spans) * taken, unsampled
 
-    def _note_reason(self, message: str) -> None:
-        self._reason = self._reason or message
-
     def trouble(self) -> str:
-        return self._reason or _NO_ANSWER
+        return next(iter(self._reasons[:1]), _NO_ANSWER)
 
     def close(self) -> None:
         self._exporter.shutdown()

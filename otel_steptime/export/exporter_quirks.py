@@ -10,8 +10,12 @@ import random
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from otel_steptime.diagnostics import describe
 
 _PREFIX = "opentelemetry.exporter.otlp."
 _LOGGERS = ("proto.http.trace_exporter", "proto.grpc.exporter", "common.http")
@@ -26,26 +30,32 @@ def keep_off_global_random() -> None:
             vars(module)["random"] = random.Random()
 
 
-@contextmanager
-def logs_to(listener: Callable[[str], None]) -> Iterator[None]:
-    """They log every retry. Take this thread's lines from the job's log, for one warning."""
+def export_quietly(
+    exporter: SpanExporter, spans: Sequence[ReadableSpan], reasons: list[str]
+) -> bool:
+    """They log every retry. Those lines go to `reasons` as they come, not to the job's log."""
     for name in _LOGGERS:
         logging.getLogger(_PREFIX + name).addFilter(_divert)
-    _listening.listener = listener
+    _listening.reasons = reasons
     try:
-        yield
+        if exporter.export(spans) is SpanExportResult.SUCCESS:
+            return True
+        reasons.append("the exporter reported a failure")
+    except Exception as error:  # older OTLP exporters raise where a connection is refused
+        reasons.append(_gist(f"{type(error).__name__}: {describe(error)}"))
     finally:
-        _listening.listener = None
+        _listening.reasons = None
+    return False
 
 
 def _divert(record: logging.LogRecord) -> bool:
-    listener = getattr(_listening, "listener", None)
-    if listener is not None:
-        listener(gist(record.getMessage()))
-    return listener is None
+    reasons = getattr(_listening, "reasons", None)
+    if reasons is not None:
+        reasons.append(_gist(record.getMessage()))
+    return reasons is None
 
 
-def gist(message: str) -> str:
+def _gist(message: str) -> str:
     known = re.search(
         r"Connection refused|certificate verify failed|Failed to resolve|(Read |Connect )timed out",
         message,

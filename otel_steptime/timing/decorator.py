@@ -86,9 +86,7 @@ def _wrap_async_generator(
             with new_section() as section:
                 resume()
                 try:
-                    held = [
-                        await advance(sent)
-                    ]  # popped at the yield, so that we keep no item alive
+                    held = [await advance(sent)]  # as above
                 except StopAsyncIteration:
                     return
                 resume = suspend(section)
