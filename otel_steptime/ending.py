@@ -6,6 +6,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from otel_steptime.diagnostics import guard
 from otel_steptime.export.folder import RunFolder
@@ -19,6 +20,7 @@ from otel_steptime.summary.saved import totals_from_json, totals_to_json
 from otel_steptime.summary.totals import Export, Totals
 
 _RANKS_WAIT_S = 5.0
+_DISK_WAIT_S = 2.5  # at least: an impatience with collectors must not cost the summary
 _LINK_MARGIN_US = 60_000_000
 
 
@@ -44,8 +46,14 @@ class Ending:
         self.tracing.close(self.settings.exit_timeout, deadline)
         self._settle_export(self.tracing.export(ended_spans))
         self._publish(done=True)
+        folder = self._flushed_folder()
         if printing and self.summary.sections:
-            self._print_last_lines()
+            self._print_last_lines(folder)
+
+    def _flushed_folder(self) -> Path | None:
+        """The run folder once our writes are in it, or None where its disk does not answer."""
+        patience_s = max(self.settings.exit_timeout, _DISK_WAIT_S)
+        return self.folder.path if self.folder and self.folder.writer.flush(patience_s) else None
 
     def _merge(self, deadline: Callable[[], float]) -> None:
         patience_ends = time.monotonic() + _RANKS_WAIT_S
@@ -55,7 +63,7 @@ class Ending:
 
         merger = Merger()
         merger.add(self.totals)
-        for text in self.group.collect(until, self.folder.path if self.folder else None):
+        for text in self.group.collect(until, self._flushed_folder()):
             with guard("reading a rank's totals"):
                 merger.add(totals_from_json(text))
         self.summary = merger.summary()
@@ -74,10 +82,10 @@ class Ending:
                 summary = None if rank else self.summary.to_dict()
                 self.folder.save(totals_to_json(self.totals), summary, final=True, done=done)
 
-    def _print_last_lines(self) -> None:
+    def _print_last_lines(self, folder: Path | None) -> None:
         summary, lines = self.summary, []
-        if self.folder and self.folder.path:
-            lines.append(f"Run folder: {self.folder.path}")
+        if folder:
+            lines.append(f"Run folder: {folder}")
         if self.settings.ui_url and summary.export and summary.export.sent:
             since_us = self.began_ns // 1000 - _LINK_MARGIN_US
             until_us = since_us + int(summary.run.wall_s * 1e6) + 2 * _LINK_MARGIN_US

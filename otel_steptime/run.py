@@ -36,6 +36,7 @@ from otel_steptime.timing.recorder import DEVICE_WAIT_S, Recorder
 
 _TICK_S = 1.0
 _SNAPSHOT_S = 15.0
+_FIRST_WRITE_S = 10.0
 _EAGER_SEARCHES = 200  # steps that each look for a process group; after them, one a second does
 
 
@@ -107,6 +108,8 @@ class Engine:
         self.recorder.collector.start()
         self._claim_folder()
         self._snapshot()
+        if self.folder:
+            self.folder.writer.flush(_FIRST_WRITE_S)
         if self.pipeline.tracing.outboxes or self._stall:
             OwnThread("watch", self._watch).start()
         self.recorder.root.start_ns = self.recorder.clock()
@@ -155,7 +158,6 @@ class Engine:
                 with self.recorder.settled():
                     totals = self._totals()
                     text, summary = totals_to_json(totals), summarize(totals)
-                # With the lock released, so that a slow disk cannot hold up the job.
                 self.folder.save(text, None if self.identity.rank else summary.to_dict())
 
     def _totals(self, *, finished: bool = False) -> Totals:
@@ -198,6 +200,8 @@ class Engine:
                 self._ender = None
                 self.recorder.collector.stop()
                 self.pipeline.tracing.stop()
+                if self.folder:
+                    self.folder.writer.stop()
 
     def _end(self, deadline: Callable[[], float]) -> None:
         recorder, pipeline = self.recorder, self.pipeline

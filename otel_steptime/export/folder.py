@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ from typing import Any
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
+from otel_steptime.export.writer import Writer
 from otel_steptime.summary.saved import FORMAT
 from otel_steptime.summary.totals import Identity
 
@@ -53,6 +55,7 @@ class RunFolder(SpanExporter):
         self._identity: Identity | None = None
         self._claimed = threading.Event()
         self._lock = threading.RLock()
+        self.writer = Writer()
 
     def claim(self, identity: Identity) -> None:
         """Take the top folder, or else a folder in it that is named after the run."""
@@ -79,16 +82,13 @@ class RunFolder(SpanExporter):
         final: bool = False,
         done: bool = False,
     ) -> None:
-        """A snapshot that comes after a `final` one is dropped."""
+        """Returns at once: `writer` writes it. A snapshot after a `final` one is dropped."""
         with self._lock:
-            if self.path is None or self._identity is None or (self._final and not final):
+            path, identity = self.path, self._identity
+            if path is None or identity is None or (self._final and not final):
                 return
             self._final = final
-            _replace(totals_file(self.path, self._identity.rank), totals)
-            if summary is not None:
-                _replace(self.path / SUMMARY, json.dumps(summary, indent=1, allow_nan=False))
-            if done and self._identity.world_size > 1:
-                done_file(self.path, self._identity.rank).touch()
+            self.writer.submit(functools.partial(_write, path, identity, totals, summary, done))
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         line = _otlp_json(spans).encode() + b"\n"
@@ -128,6 +128,16 @@ def _take(folder: Path, identity: Identity) -> bool:
     except FileExistsError:  # an earlier launch was given the same id
         return False
     return True
+
+
+def _write(
+    folder: Path, identity: Identity, totals: str, summary: dict[str, Any] | None, done: bool
+) -> None:
+    _replace(totals_file(folder, identity.rank), totals)
+    if summary is not None:
+        _replace(folder / SUMMARY, json.dumps(summary, indent=1, allow_nan=False))
+    if done and identity.world_size > 1:
+        done_file(folder, identity.rank).touch()
 
 
 def _replace(path: Path, text: str) -> None:

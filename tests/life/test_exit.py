@@ -189,6 +189,18 @@ def test_trouble_never_reaches_the_job_or_hides_its_exception(
     assert fault == "bug" or loop()["steps"] == 4
 
 
+def test_a_disk_that_hangs_holds_up_neither_the_summary_nor_the_exit(tmp_path):
+    code = """if True:
+        import os, sys, otel_steptime as st
+        st.setup(run_dir=sys.argv[1])
+        os.mkfifo(sys.argv[1] + "/.summary.json.tmp")  # opening it waits for a reader
+        with st.section("a"):
+            sys.exit(3)
+    """
+    _, err = python("-c", code, tmp_path, status=3)
+    assert "Sections" in err and err.count("disk does not answer") == 1
+
+
 @pytest.mark.parametrize("close", ["sys.stderr.close()", "os.close(2)", "sys.stderr = None"])
 def test_a_closed_stderr_changes_nothing(close):
     code = f"""if True:
