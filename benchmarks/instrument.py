@@ -5,6 +5,7 @@ TraceML cannot be undone, so it gets a process of its own, with its untimed step
 """
 
 import contextlib
+import math
 import socketserver
 import statistics
 import subprocess
@@ -48,8 +49,13 @@ def job(name):
 
 def show(label, pairs):
     base = statistics.median(plain for plain, _ in pairs)
-    extra = statistics.median(timed - plain for plain, timed in pairs)
-    print(f"{label}: {base * 1e3:.1f} ms a step, {extra * 1e6:+.0f} us ({extra / base:+.1%})")
+    extras = sorted(timed - plain for plain, timed in pairs)
+    extra = statistics.median(extras)
+    line = f"{label}: {base * 1e3:.1f} ms a step, {extra * 1e6:+.0f} us ({extra / base:+.1%})"
+    if len(extras) > 1:  # a median's 95% interval lies the root of the count to either side of it
+        edge = len(extras) // 2 - math.isqrt(len(extras))
+        line += f", 95% within {extras[edge] / base:+.1%} to {extras[-1 - edge] / base:+.1%}"
+    print(line)
 
 
 def measure_traceml():
@@ -79,9 +85,9 @@ else:
     for name in ("demo", "10", "1000"):
         _, steps = job(name)
         pairs = []
-        for _ in range(25):
-            plain = min(steps(6))
+        for _ in range(100):
+            plain = min(steps(5))
             with st.instrument():
-                pairs.append((plain, min(steps(6))))
+                pairs.append((plain, min(steps(5))))
         show(f"ours, {name}", pairs)
     measure_traceml()

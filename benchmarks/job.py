@@ -1,12 +1,15 @@
-"""What the timer costs a whole job: its pace, its memory and its start."""
+"""What the timer costs a whole job: its pace, its memory, its start and its exit."""
 
 import gc
+import json
+import os
 import resource
 import statistics
 import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from pathlib import Path
 
 RECEIVER = """
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -19,12 +22,13 @@ server = HTTPServer(("127.0.0.1", 0), Handler)
 print(server.server_port, flush=True)
 server.serve_forever()
 """
-STEPS, WORK_S = 2000, 0.002
+STEPS, SETTLED, WORK_S, ROUNDS = 2100, 600, 0.002, 3
 
 
 def pace(contender, endpoint):
-    """CPU time beyond the work's own, over the work's. Each section spins for 2 ms."""
+    """CPU time beyond the work's own, over the work's: in all, and once the export has settled."""
     import torch  # noqa: F401
+    from bare import Bare
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
@@ -36,6 +40,8 @@ def pace(contender, endpoint):
     if contender == "ours":
         st.setup(endpoint=endpoint, print_summary=False)
         step, section, finish = st.step, st.section, st.shutdown
+    elif contender == "bare":
+        step = section = Bare
     elif contender == "SDK":
         provider = TracerProvider()
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{endpoint}/v1/traces")))
@@ -43,7 +49,9 @@ def pace(contender, endpoint):
         finish = provider.shutdown
     gc.collect()  # the full collection that the imports have made due is not a cost of a step
     worked, began = 0.0, time.process_time()
-    for _ in range(STEPS):
+    for number in range(STEPS):
+        if number == SETTLED:
+            worked_early, settled = worked, time.process_time()
         with step("train"):
             for name in "abcde":
                 with section(name):
@@ -51,8 +59,9 @@ def pace(contender, endpoint):
                     while time.perf_counter() < until:
                         pass
                     worked += time.thread_time() - start
+    later = (time.process_time() - settled) / (worked - worked_early) - 1
     finish()
-    return (time.process_time() - began) / worked - 1
+    return (time.process_time() - began) / worked - 1, later
 
 
 def memory(endpoint):
@@ -72,18 +81,52 @@ def memory(endpoint):
 
 def in_child(*arguments):
     done = subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True)
-    return float(done.stdout)
+    return json.loads(done.stdout)
+
+
+def exit_seconds(kind, answer):
+    """From a short job's last line to the end of its process."""
+    code = "import otel_steptime as st\nfor _ in st.steps(range(50)): pass\nprint(flush=True)"
+    with kind() as receiver:
+        receiver.answer = answer
+        if answer == "refuse":
+            receiver.stop()
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(
+            [sys.executable, "-c", code], env=os.environ | receiver.env, **pipes
+        ) as job:
+            job.stdout.readline()
+            began = time.perf_counter()
+        return time.perf_counter() - began
+
+
+def show_exits():
+    sys.path.append(str(Path(__file__).parents[1]))
+    from tests.support.receivers import GrpcReceiver, HttpReceiver
+
+    for kind in (HttpReceiver, GrpcReceiver):
+        answers = (200, "refuse", "hang", "trickle", 503)
+        times = ", ".join(f"{answer} {exit_seconds(kind, answer):.2f} s" for answer in answers)
+        print(f"exit, {kind.__name__}: {times}")
 
 
 def main():
     with subprocess.Popen([sys.executable, "-c", RECEIVER], stdout=subprocess.PIPE) as receiver:
         endpoint = f"http://127.0.0.1:{int(receiver.stdout.readline())}"
         try:
-            costs = {n: in_child(__file__, "pace", n, endpoint) for n in ("none", "ours", "SDK")}
+            rounds = [
+                {
+                    n: in_child(__file__, "pace", n, endpoint)
+                    for n in ("none", "bare", "ours", "SDK")
+                }
+                for _ in range(ROUNDS)
+            ]
         finally:
             receiver.terminate()
-    for name in ("ours", "SDK"):
-        print(f"10 ms steps of five sections, {name}: {costs[name] - costs['none']:+.2%}")
+    for name in ("bare", "ours", "SDK"):
+        for index, part in enumerate(("whole run", f"after step {SETTLED}")):
+            costs = sorted(each[name][index] - each["none"][index] for each in rounds)
+            print(f"10 ms steps of five sections, {name}, {part}:", *(f"{c:+.2%}" for c in costs))
     for name, target in (("no export", ""), ("collector dead", endpoint)):
         print(f"memory growth, {name}: {in_child(__file__, 'memory', target):.1f} MB")
     timed = "import time; t = time.process_time(); {}; print(time.process_time() - t)"
@@ -94,10 +137,11 @@ def main():
     ):
         seconds = statistics.median(in_child("-c", timed.format(line)) for _ in range(9))
         print(f"{line}: {seconds * 1e3:.1f} ms")
+    show_exits()
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print({"pace": pace, "memory": memory}[sys.argv[1]](*sys.argv[2:]))
+        print(json.dumps({"pace": pace, "memory": memory}[sys.argv[1]](*sys.argv[2:])))
     else:
         main()

@@ -10,6 +10,7 @@ import os
 import time
 
 import torch
+from bare import Bare
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
@@ -42,6 +43,14 @@ def empty(count):
     yield
     for _ in range(count):
         with contextlib.nullcontext():
+            pass
+
+
+@contender("a bare current span")
+def bare(count):
+    yield
+    for _ in range(count):
+        with Bare("a"):
             pass
 
 

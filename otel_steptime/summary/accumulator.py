@@ -15,7 +15,7 @@ from otel_steptime.timing.tree import Node
 
 MAX_TRACE_SPANS = 1000
 _MAX_KEPT = 2 * MAX_TRACE_SPANS
-_FOLD_EVERY = 4096
+_FOLD_EVERY = 8192
 _MAX_LISTED = 64
 
 # A trace's root with the sections kept from it, or a section that outlived its root with None.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ MAX_UNITS = 64
 _SLOWEST_KEPT = 12
 _MAX_SHAPES = 8
 _MAX_BLOCKS = 48
-_FOLD_EVERY = 512
+_FOLD_EVERY = 2048
 
 
 @dataclass(slots=True)
@@ -55,7 +55,7 @@ class LoopAccumulator:
         self._other: list[int] = []
         self._stretch_steps = 1
         # Apart by the number of their sections, so that checkpoints cannot crowd out the rest.
-        self._slowest: dict[int, deque[tuple[SlowStep, StepFacts]]] = {}
+        self._slowest: dict[int, deque[tuple[SlowStep, StepFacts]]] = defaultdict(deque)
 
     def add(self, record: Record, facts: StepFacts, spans: Iterable[Record]) -> None:
         totals = self.running_totals
@@ -73,7 +73,11 @@ class LoopAccumulator:
         totals.first_ns = min(totals.first_ns, record.start_ns)
         totals.last_ns = max(totals.last_ns, record.start_ns + duration)
         facts.waiting.clear()  # under sections that outlive the step
-        parts = [(self._column(node, record.node), spent) for node, spent in facts.parts.items()]
+        known = self._by_node
+        parts = [
+            (known.get(node) or self._new_column(node, record.node), spent)
+            for node, spent in facts.parts.items()
+        ]
         facts.data_ns = self._data_wait(facts, parts)
         if record.noted().failed:
             totals.failed += 1
@@ -84,25 +88,22 @@ class LoopAccumulator:
             self._count_work(facts, steady=not facts.warmup)
             if not facts.warmup:
                 self._add_steady(facts, parts)
-                kept = self._slowest.setdefault(min(len(parts), _MAX_SHAPES), deque())
+                kept = self._slowest[min(len(parts), _MAX_SHAPES)]
                 if len(kept) < _SLOWEST_KEPT or time_ns > kept[0][0].time_ns:
                     _keep(kept, _slow_step(record, facts, parts, spans), facts)
 
-    def _column(self, node: Node, step: Node) -> _Column:
-        column = self._by_node.get(node)
-        if column is None:
-            path = node.path[len(step.path) :]
-            above = list(_between(node, step))
-            column = _Column(
-                Part(path, node.category),
-                node.order,
-                [],
-                None if above else node.name,
-                node.name == "data" and all(each.name != "data" for each in above),
-                node.category == "data" and all(each.category != "data" for each in above),
-            )
-            column = self._by_node[node] = self._by_path.setdefault(path, column)
-        return column
+    def _new_column(self, node: Node, step: Node) -> _Column:
+        path = node.path[len(step.path) :]
+        above = list(_between(node, step))
+        column = _Column(
+            Part(path, node.category),
+            node.order,
+            [],
+            None if above else node.name,
+            node.name == "data" and all(each.name != "data" for each in above),
+            node.category == "data" and all(each.category != "data" for each in above),
+        )
+        return self._by_node.setdefault(node, self._by_path.setdefault(path, column))
 
     def _data_wait(self, facts: StepFacts, parts: list[tuple[_Column, int]]) -> int | None:
         if facts.inner_loops:  # their fetches are not this loop's wait

@@ -119,18 +119,19 @@ def batch_size(batch: object) -> int | None:
 
 
 def _first_length(batch: Any, depth: int) -> int | None:
-    if is_tensor(batch):
+    if isinstance(batch, list | tuple):
+        if len(batch) > 32 and isinstance(batch[0], str | int | float):
+            return None  # a long list of plain values: not worth a walk in every step
+    elif is_tensor(batch):
         return int(batch.size(0)) if batch.ndim else None
-    if hasattr(type(batch), "__array_interface__"):
+    elif hasattr(type(batch), "__array_interface__"):
         return len(batch) if getattr(batch, "ndim", 0) else None
-    if isinstance(batch, Mapping):
+    elif isinstance(batch, Mapping):
         batch = batch.values()
     elif dataclasses.is_dataclass(batch):
         batch = [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
-    elif not isinstance(batch, list | tuple):
+    else:
         return None
-    elif batch and isinstance(batch[0], str | int | float) and len(batch) > 32:
-        return None  # a long list of plain values: not worth a walk in every step
     for part in batch if depth else ():
         size = _first_length(part, depth - 1)
         if size is not None:
