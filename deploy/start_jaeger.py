@@ -84,6 +84,14 @@ def free_port(port=0):
         return probe.getsockname()[1]
 
 
+def spare_ports(count, taken):
+    """Ports that differ: the system may hand out one that was just released."""
+    found = set()
+    while len(found) < count:
+        found |= {free_port()} - set(taken)
+    return found
+
+
 def get(port, path):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(f"http://127.0.0.1:{port}{path}", timeout=5) as answer:
@@ -132,14 +140,15 @@ def start(stack, ports, data):
 
     server = [server_program(), "--config", str(HERE / "jaeger/config.yaml")]
     env |= {"JAEGER_DATA": str(data), "OTEL_TRACES_SAMPLER": "always_off"}
-    env["JAEGER_QUERY_GRPC_PORT"] = str(free_port())
+    query_port, api_port, storage_port, grpc_port, admin_port = spare_ports(5, ports.values())
+    env["JAEGER_QUERY_GRPC_PORT"] = str(query_port)
     with contextlib.ExitStack() as attempt:
         process = attempt.enter_context(serving(server, env, page_port))
         if has_page(page_port):
             stack.enter_context(attempt.pop_all())
             return [process]
 
-    page, api_port, storage_port = page_program(), free_port(), free_port()
+    page = page_program()
     server += ["--config", str(HERE / "jaeger/separate-page.yaml")]
     env |= {"JAEGER_UI_PORT": str(api_port), "JAEGER_STORAGE_PORT": str(storage_port)}
     process = stack.enter_context(serving(server, env, api_port))
@@ -147,8 +156,8 @@ def start(stack, ports, data):
         page,
         f"--grpc-storage.server=127.0.0.1:{storage_port}",
         f"--query.http-server.host-port=127.0.0.1:{page_port}",
-        f"--query.grpc-server.host-port=127.0.0.1:{free_port()}",
-        f"--admin.http.host-port=127.0.0.1:{free_port()}",
+        f"--query.grpc-server.host-port=127.0.0.1:{grpc_port}",
+        f"--admin.http.host-port=127.0.0.1:{admin_port}",
     ]
     env = {"SPAN_STORAGE_TYPE": "grpc-plugin", "JAEGER_DISABLED": "true"}
     front = stack.enter_context(serving(command, env, page_port))

@@ -21,6 +21,7 @@ from otel_steptime.summary.totals import Export, Totals
 
 _RANKS_WAIT_S = 5.0
 _DISK_WAIT_S = 2.5  # at least: an impatience with collectors must not cost the summary
+_LAST_WORDS_S = 0.4  # after SIGTERM, for the run folder and the last line
 _LINK_MARGIN_US = 60_000_000
 
 
@@ -43,7 +44,7 @@ class Ending:
         if printing:  # before the flush, which is what may hang
             with guard("printing the summary"):
                 stderr.print_summary(self.summary)
-        self.tracing.close(self.settings.exit_timeout, deadline)
+        self.tracing.close(self.settings.exit_timeout, lambda: deadline() - _LAST_WORDS_S)
         self._settle_export(self.tracing.export(ended_spans))
         self._publish(done=True)
         folder = self._flushed_folder()

@@ -3,11 +3,15 @@ import logging
 import os
 
 import pytest
+from opentelemetry import trace
 
 import otel_steptime as st
 from otel_steptime import testing
 from otel_steptime.timing import current
 from tests.support.receivers import GrpcReceiver, HttpReceiver
+
+# PyTorch's threads spin, and run several times slower where workers share the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 _OURS = ("OTEL_", "STEPTIME_", "SLURM_", "TORCHELASTIC_", "RANK", "WORLD_SIZE", "LOCAL_RANK")
 
@@ -22,6 +26,7 @@ def strict(monkeypatch):
     monkeypatch.setattr(current, "disabled", False)
     yield
     st.shutdown()
+    assert trace.get_current_span() is trace.INVALID_SPAN
 
 
 @pytest.fixture

@@ -203,6 +203,7 @@ class Recorder:
             section.cut_short()
         if outermost is not None and outermost.outer is not None:
             attach(outermost.outer)
+        attach(self.live_context())
 
     def uncounted(self) -> list[Record]:
         """The sections that are open, or wait for the device."""

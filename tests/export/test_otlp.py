@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 import otel_steptime as st
@@ -66,8 +68,11 @@ def test_traces_arrive_whole_while_the_job_runs(monkeypatch, http, start):
     eventually(lambda: http.spans)
     with st.section("epoch"), st.step():
         spend(run.clock, "forward", 1)
-        st.summary()
-        assert [span.name for span in http.spans] == ["load"]
+        later = threading.Thread(target=spend, args=(run.clock, "later", 1))
+        later.start()
+        later.join()
+        eventually(lambda: http.named("later"))
+        assert [span.name for span in http.spans] == ["load", "later"]
 
 
 def test_spans_beyond_the_queue_are_counted_as_dropped(monkeypatch, start, http, warnings_):

@@ -27,7 +27,7 @@ def test_sections_in_dataloader_workers_do_nothing(tmp_path, receiver, method):
                 print(sum(int(batch.sum()) for batch in st.steps(loader)))
     """
     out, err = python(script(tmp_path, code), env=receiver.env)
-    assert out == "28\n" and err.count("steptime") == 1
+    assert out == "28\n" and err.count("Sections") == 1 and "steptime:" not in err
     assert sorted(span.name for span in receiver.spans) == ["all"] + ["data"] * 4 + ["train"] * 4
 
 
@@ -45,7 +45,8 @@ def test_another_child_has_a_run_of_its_own(tmp_path, receiver, method):
             with st.section("parent"):
                 with st.step():
                     pass
-                time.sleep(0.3)  # the parent's connection is open by now
+                while not st.summary().to_dict()["export"]["sent"]:  # its connection is open
+                    time.sleep(0.02)
                 process = multiprocessing.get_context("{method}").Process(target=child)
                 process.start()
                 process.join()
@@ -82,4 +83,5 @@ def test_a_child_that_leaves_the_parents_run_block_does_not_end_its_run(tmp_path
                 sys.exit()
             os.waitpid(pid, 0)
     """
-    assert python(script(tmp_path, code), cwd=tmp_path)[1].count("steptime") == 1
+    _, err = python(script(tmp_path, code), cwd=tmp_path)
+    assert err.count("Sections") == 1 and "steptime:" not in err

@@ -20,6 +20,7 @@ STUCK = """
     import ctypes, os, signal, sys, time
     import otel_steptime as st
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
+    handled = []
     {before}
     st.setup(**{settings})
     {after}
@@ -30,7 +31,7 @@ STUCK = """
                 {wait}
     print("finished")
 """
-SLEEP = "for _ in range(300): time.sleep(0.01)"
+SLEEP = "while not handled: time.sleep(0.01)"
 NATIVE = (
     "m = ctypes.create_string_buffer(64); [ctypes.CDLL(None).pthread_mutex_lock(m) for _ in 'ab']"
 )
@@ -61,7 +62,9 @@ def test_a_job_stuck_in_a_native_call_reports_where_and_dies(tmp_path, receiver,
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize(("action", "status"), [("sys.exit(7)", 7), ("print('handled')", 0)])
+@pytest.mark.parametrize(
+    ("action", "status"), [("sys.exit(7)", 7), ("handled.append(print('handled'))", 0)]
+)
 def test_the_jobs_own_handler_runs_and_decides(tmp_path, when, action, status):
     handler = f"assert signal.signal(signal.SIGTERM, lambda *_: {action}) == signal.SIG_DFL"
     out, err = signalled(tmp_path, signal.SIGTERM, status, **{when: handler})
@@ -103,7 +106,7 @@ def test_a_bad_collector_costs_one_warning_and_a_short_wait(tmp_path, receiver, 
     process.stdout.readline()
     _, err = finish(process, timeout=PROMPT_S)
     assert err.count("being lost") == 1 and "Transient" not in err and "Traceback" not in err
-    assert "0 spans sent" in err.splitlines()[-1] and "100 lost" in err.splitlines()[-1]
+    assert " 0 spans sent" in err.splitlines()[-1] and "100 lost" in err.splitlines()[-1]
 
 
 def test_a_slow_but_healthy_collector_gets_time_for_everything(monkeypatch, start, receiver):
@@ -142,7 +145,11 @@ def test_training_is_bit_identical_with_and_without_us(tmp_path, http):
         run = st.setup(exit_timeout=0.1)
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        for x in st.steps(torch.utils.data.DataLoader(torch.randn(160, 4), 4, shuffle=True)):
+        loader = torch.utils.data.DataLoader(torch.randn(160, 4), 4, shuffle=True)
+        for number, x in enumerate(st.steps(loader)):
+            st.summary()  # so that the export begins at once
+            if number == 5:
+                input()
             with st.section("forward") as section:
                 section.get_span_context()
                 (model(x).sum() * random.random() * np.random.rand()).backward()
@@ -152,13 +159,18 @@ def test_training_is_bit_identical_with_and_without_us(tmp_path, http):
         state = [random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()]
         print(hashlib.sha1(pickle.dumps([state, model[0].weight.tolist()])).hexdigest(), run.id)
     """
-    env = http.env | {"OTEL_BSP_SCHEDULE_DELAY": "10"}
-    jobs = [
-        launch(script(tmp_path, code, f"{n}.py"), env=e)
-        for n, e in enumerate([env, env, {"STEPTIME_DISABLED": "1"}])
-    ]
+    path, jobs = script(tmp_path, code), []
+    for name in ("/a", "/b", None):
+        env = {
+            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{http.port}{name}",
+            "OTEL_BSP_SCHEDULE_DELAY": "10",
+        }
+        jobs.append(launch(path, env=env if name else {"STEPTIME_DISABLED": "1"}, stdin=-1))
+    eventually(lambda: min(map(http.paths.count, ("/a", "/b"))) > 1, 120)  # both have retried
+    for job in jobs:
+        print(file=job.stdin, flush=True)
     digests, ids = zip(*(finish(job)[0].split() for job in jobs), strict=True)
-    assert len(set(digests)) == 1 and len(set(ids)) == 3 and http.paths
+    assert len(set(digests)) == 1 and len(set(ids)) == 3
 
 
 def raises(*_):

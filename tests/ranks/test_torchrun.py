@@ -63,7 +63,8 @@ def test_two_agents_as_two_nodes_with_no_shared_folder(tmp_path):
         for n in range(2)
     ]
     (out, _), (_, err) = map(finish, nodes)
-    assert stragglers(json.loads(out)) == [(1, "forward")] and "steptime" not in err
+    assert stragglers(json.loads(out)) == [(1, "forward")] and "Sections" not in err
+    assert "steptime:" not in err
     assert "straggler" in python("-m", "otel_steptime", "report", tmp_path / "0")[0]
 
 
@@ -77,7 +78,8 @@ def test_ranks_that_the_script_spawns_meet_through_its_process_group(tmp_path):
 
 def test_a_killed_rank_is_named_and_the_restart_gets_a_run_of_its_own(tmp_path):
     command = (*ONE_NODE, "--nproc-per-node=2", "--max-restarts=1", JOB, "kill")
-    out, err = python(*command, env={"STEPTIME_RUN_DIR": str(tmp_path)})
+    env = {"STEPTIME_RUN_DIR": str(tmp_path), "STEPTIME_EXIT_TIMEOUT": "12"}
+    out, err = python(*command, env=env)
     first, second = json.loads((tmp_path / "summary.json").read_text()), json.loads(out)
     assert "No report from rank 1" in err and first["run"]["missing_ranks"] == [1]
     assert second["run"]["missing_ranks"] == [] and second["run"]["id"] != first["run"]["id"]

@@ -23,10 +23,13 @@ class Jaeger:
         self.env |= {"JAEGER_DATA": str(data), "OTEL_TRACES_SAMPLER": "always_off"}
         self.endpoint = f"http://127.0.0.1:{self.http}"
 
+    @contextlib.contextmanager
     def bare(self, *options):
         """The server alone, with no page."""
         command = [start_jaeger.server_program(), "--config", ROOT / "deploy/jaeger/config.yaml"]
-        return start_jaeger.serving([*command, *options], self.env, self.ui)
+        with start_jaeger.serving([*command, *options], self.env, self.ui) as process:
+            eventually(lambda: listens(self.http) and listens(self.grpc))
+            yield process
 
     def traces(self, service, tags=None, **query):
         query |= {"service": service, "limit": 2000, "tags": json.dumps(tags or {})}
@@ -37,7 +40,10 @@ class Jaeger:
         """The service's traces, once they hold this many spans."""
 
         def complete():
-            traces = self.traces(service)
+            try:
+                traces = self.traces(service)
+            except TimeoutError:
+                return None
             return traces if sum(len(trace["spans"]) for trace in traces) >= spans else None
 
         return eventually(complete)

@@ -1,6 +1,7 @@
 import gc
 import random
 import threading
+import weakref
 
 import pytest
 from pytest import approx
@@ -54,18 +55,22 @@ def collect(finalizer):
 
     cycle = Cycle()
     cycle.itself = cycle
+    alive = weakref.ref(cycle)
     del cycle
-    gc.collect()
+    while alive():  # `collect` does nothing while another thread's collection is under way
+        gc.collect()
 
 
-def test_time_in_the_garbage_collector_is_named(run):
+def test_time_in_the_garbage_collector_is_named(start):
+    run = start(exporter=None)
     train(run, extra=lambda number: number == 50 and collect(lambda: run.clock.advance(1)))
     (finding,) = findings()
     assert finding["gc_s"] == 1 and "garbage collector ran for 1.00 s" in finding["message"]
 
 
 @pytest.mark.parametrize("began_in", [25, 50])
-def test_a_collection_that_waits_on_another_thread_does_not_hold_up_the_step(run, began_in):
+def test_a_collection_that_waits_on_another_thread_does_not_hold_up_the_step(start, began_in):
+    run = start(exporter=None)
     waiting, go_on = threading.Event(), threading.Event()
     thread = threading.Thread(target=collect, args=[lambda: (waiting.set(), go_on.wait())])
 
@@ -84,7 +89,9 @@ def test_a_collection_that_waits_on_another_thread_does_not_hold_up_the_step(run
 
 
 @pytest.mark.parametrize("pause", [st.section, st.step])
-def test_a_collection_in_a_pause_is_not_the_steps(run, pause):
+def test_a_collection_in_a_pause_is_not_the_steps(start, pause):
+    run = start(exporter=None)
+
     def extra(number):
         spend(run.clock, "upload", 2 * (number == 50))
         if number == 50:

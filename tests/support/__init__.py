@@ -1,5 +1,7 @@
 """What the tests share."""
 
+import contextlib
+import itertools
 import os
 import socket
 import subprocess
@@ -72,10 +74,15 @@ def python(*arguments, status=0, **options):
     return finish(launch(*arguments, **options), status)
 
 
+# Below the range that the system hands out, and apart for each of pytest's workers.
+_ports = itertools.count(20_000 + 200 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def eventually(ask, seconds=30):
