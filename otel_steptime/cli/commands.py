@@ -54,7 +54,7 @@ def report(args: Namespace) -> int:
 def compare(args: Namespace) -> int:
     result = comparison.compare(load_summary(args.a), load_summary(args.b), args.fail_above)
     if result is None:
-        raise InputError("the runs have no loop with steady steps in common")
+        raise InputError("the runs have no main loop with steady steps in common")
     style = text.Style.of(sys.stdout)
     for label, path in (("A", args.a), ("B", args.b)):
         print(style.text(f"{label}: {path}").plain)

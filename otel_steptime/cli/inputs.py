@@ -33,12 +33,29 @@ def _rank_files(path: Path, kind: str) -> list[Path]:
     return [path / match[0] for match in sorted(filter(None, found), key=lambda m: int(m[1]))]
 
 
+def _newest(top: Path, later: list[Path]) -> Path:
+    """The last to begin. One that trained nothing while another ran was that job's helper."""
+
+    def written(run: Path, name: str) -> float:
+        return (run / name).stat().st_mtime if (run / name).exists() else 0
+
+    newest = max(later, key=lambda run: written(run, folder.MARKER))
+    last = max((newest, *later, top), key=lambda run: written(run, folder.SUMMARY))
+    return last if last != newest and _trained(last) and not _trained(newest) else newest
+
+
+def _trained(run: Path) -> bool:
+    summary = run / folder.SUMMARY
+    loops = _first_object(summary).get("loops") if summary.exists() else None
+    return isinstance(loops, dict) and bool(loops.keys() - {"eval"})
+
+
 def _run_folder(path: Path, run_id: str | None) -> Path:
     if run_id and (path / run_id).is_dir():
         path /= run_id
-    elif run_id is None and (later := list(path.glob(f"*/{folder.MARKER}"))):
-        path = max(later, key=lambda marker: marker.stat().st_mtime).parent
-        tell(f"several runs are in {path.parent}: reading the newest, {path.name}")
+    elif run_id is None and (later := [each.parent for each in path.glob(f"*/{folder.MARKER}")]):
+        top, path = path, _newest(path, later)
+        tell(f"several runs are in {top}: reading the newest, {path.name}")
     if (path / folder.MARKER).exists():
         marker = _first_object(path / folder.MARKER)
         _check_version(path, marker.get("format"), saved.FORMAT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from otel_steptime.report.tables import Block, Line, Table
@@ -25,10 +25,11 @@ class Comparison:
 class _Figure:
     mean: float
     error: float | None  # the mean's standard error
+    usual: _Figure | None = None  # the same from medians, which a few stalls leave alone
 
 
 def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
-    """None where no loop has steady steps in both."""
+    """None where A's main loop does not have steady steps in both."""
     blocks, regressions = [], []
     for name, before in a.loops.items():
         after = b.loops.get(name)
@@ -37,9 +38,9 @@ def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
             counts = f"{before.steady_steps:,} and {after.steady_steps:,} steady steps"
             blocks.append(Block(f"Loop {name}", counts, [table]))
             regressions += [f"{name} {figure}" for figure in worse]
-    if not blocks:
-        return None
     titles = {block.title for block in blocks}
+    if not blocks or (a.run.main_loop and f"Loop {a.run.main_loop}" not in titles):
+        return None
     notes = [
         f"Loop {name} does not have steady steps in both runs."
         for name in {**a.loops, **b.loops}
@@ -62,25 +63,27 @@ def _loop(before: Loop, after: Loop, fail_above: float) -> tuple[Table, list[str
     rows: list[tuple[str, _Figure, _Figure, bool]] = [("step time", steps[0], steps[1], False)]
     for unit in before.throughput:
         means = [getattr(loop.throughput.get(unit), "mean", None) for loop in (before, after)]
-        if means[0] and means[1] is not None:  # a rate is as uncertain as the time under it
+        if means[0] and means[1] is not None:
             first, second = (
-                _Figure(mean, None if step.error is None else mean * step.error / step.mean)
-                for mean, step in zip((means[0], means[1]), steps, strict=True)
+                _rate(mean, step, loop.work_spread.get(unit, 0) / math.sqrt(loop.steady_steps or 1))
+                for mean, step, loop in zip(
+                    (means[0], means[1]), steps, (before, after), strict=True
+                )
             )
             rows.append((f"{unit}/s", first, second, True))
     lines, worse = [], []
     for label, first, second, is_rate in rows:
-        change, verdict = _judge(first, second, is_rate)
+        change, sure, verdict = _judge(first, second, is_rate)
         show = rate if is_rate else duration
         lines.append(Line([label, show(first.mean), show(second.mean), f"{change:+.1%}", verdict]))
-        if verdict.startswith("slower") and abs(change) > fail_above + 1e-12:
+        if verdict.startswith("slower") and sure > fail_above + 1e-12:
             worse.append(label)
     parts = [_parts(before), _parts(after)]
     for path in {**parts[0], **parts[1]}:
         was, now = parts[0].get(path), parts[1].get(path)
         cells = [f"  {path}", *(duration(each.mean if each else None) for each in (was, now))]
         if was and now and was.mean:
-            change, verdict = _judge(was, now, False)
+            change, _, verdict = _judge(was, now, False)
             cells += [f"{change:+.1%}", verdict]
         else:
             cells += [UNKNOWN, "" if was and now else "new" if now else "gone"]
@@ -109,21 +112,37 @@ def _figure(
     error = stdev / math.sqrt(max(1, loop.steady_steps))
     # Step times wander, so neighbours are not independent. Means of long stretches nearly are.
     size = len(loop.history) // _GROUPS
-    if size > 1:
-        groups = (loop.history[index * size : (index + 1) * size] for index in range(_GROUPS))
-        means = [statistics.fmean(map(value, group)) for group in groups]
-        error = max(error, statistics.stdev(means) / math.sqrt(_GROUPS))
-    return _Figure(mean, error)
+    if size < 2:
+        return _Figure(mean, error)
+    groups = [list(map(value, loop.history[n * size : (n + 1) * size])) for n in range(_GROUPS)]
+    error = max(error, _mean_of(map(statistics.fmean, groups)).error or 0)
+    return _Figure(mean, error, _mean_of(map(statistics.median, groups)))
 
 
-def _judge(before: _Figure, after: _Figure, is_rate: bool) -> tuple[float, str]:
-    difference = after.mean - before.mean
-    change = difference / before.mean
-    direction = "slower" if (difference < 0) == is_rate else "faster"
+def _mean_of(values: Iterable[float]) -> _Figure:
+    values = list(values)
+    return _Figure(statistics.fmean(values), statistics.stdev(values) / math.sqrt(len(values)))
+
+
+def _rate(mean: float, step: _Figure, work_error: float) -> _Figure:
+    """A rate is as uncertain as the time under it and the work above it, as shares of each."""
+    error = None if step.error is None else mean * math.hypot(step.error / step.mean, work_error)
+    usual = step.usual if step.usual and step.usual.mean else None
+    return _Figure(mean, error, usual and _rate(mean * step.mean / usual.mean, usual, work_error))
+
+
+def _judge(before: _Figure, after: _Figure, is_rate: bool) -> tuple[float, float, str]:
+    """The change of the mean, the size of it that noise does not explain, and the verdict."""
+    change = after.mean / before.mean - 1
+    direction = "slower" if (change < 0) == is_rate else "faster"
     if abs(change) < 1e-9:
-        return 0.0, "same"
+        return 0.0, 0.0, "same"
     if before.error is None or after.error is None:
-        return change, f"{direction}, noise unknown"
-    if abs(difference) <= _STANDARD_ERRORS * math.hypot(before.error, after.error):
-        return change, "within noise"
-    return change, direction
+        return change, abs(change), f"{direction}, noise unknown"
+    if abs(after.mean - before.mean) > _STANDARD_ERRORS * math.hypot(before.error, after.error):
+        return change, abs(change), direction
+    if before.usual and after.usual and before.usual.mean:
+        _, sure, verdict = _judge(before.usual, after.usual, is_rate)
+        if verdict == direction:
+            return change, min(sure, abs(change)), direction
+    return change, 0.0, "within noise"

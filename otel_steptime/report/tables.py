@@ -247,8 +247,9 @@ def _ranks(summary: Summary) -> Block:
             columns["whole step"].append((row.step_s, row.rank))
         for path, seconds in row.sections.items():
             columns[path].append((seconds, row.rank))
+    other = [(row.other_s, row.rank) for row in summary.ranks if row.other_s is not None]
     lines = []
-    for path, times in list(columns.items())[:_MAX_SIBLINGS]:
+    for path, times in list(columns.items())[:_MAX_SIBLINGS] + [("Other", other)] * bool(other):
         (low, fastest), (high, slowest) = min(times), max(times)
         middle = duration(median(seconds for seconds, _ in times))
         lines.append(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -136,6 +137,7 @@ class LoopAccumulator:
             unit.work += amount
             if steady:
                 unit.steady_work += amount
+                unit.steady_squares = min(unit.steady_squares + amount * amount, sys.float_info.max)
                 if time_ns:
                     rate = amount * 1e9 / time_ns
                     if unit.min_rate is None or rate < unit.min_rate:

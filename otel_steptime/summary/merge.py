@@ -8,7 +8,7 @@ from collections import defaultdict
 from otel_steptime.attributes import join_path
 from otel_steptime.summary import model
 from otel_steptime.summary.straggler import RankStep, find_straggler, rank_step, waiting_ns
-from otel_steptime.summary.summarize import summarize, throughput
+from otel_steptime.summary.summarize import summarize, throughput, work_spread
 from otel_steptime.summary.totals import (
     Export,
     LoopTotals,
@@ -101,6 +101,7 @@ class _Loop:
         self._slowest: dict[int, SlowStep] = {}
         self._rates: defaultdict[str, list[model.Rates]] = defaultdict(list)
         self._overall: defaultdict[str, list[float]] = defaultdict(list)
+        self._spreads: dict[str, float] = {}  # the widest, as if the ranks' batches varied together
 
     def add(self, rank: int, loop: LoopTotals) -> None:
         pooled = self._pooled
@@ -120,6 +121,8 @@ class _Loop:
         for unit in rates:
             self._rates[unit] += [rates[unit]] if rates[unit].mean is not None else []
             self._overall[unit] += filter(None, [overall[unit]])
+        for unit, spread in work_spread(loop).items():
+            self._spreads[unit] = max(spread, self._spreads.get(unit, 0.0))
         if loop.step.count:
             self.steps[rank] = rank_step(loop)
 
@@ -147,7 +150,8 @@ class _Loop:
         def combine(unit: str, values: list[float]) -> float | None:
             if not values:
                 return None
-            return sum(values) / len(values) if unit == "steps" else sum(values) * share
+            mean = sum(values) / len(values)  # the least, where only some ranks run the loop
+            return mean if unit == "steps" else max(mean, sum(values) * share)
 
         rates = {}
         for unit, each in self._rates.items():
@@ -157,7 +161,11 @@ class _Loop:
                 rates[unit] = model.Rates(rates[unit].mean, low, high)
         overall = {unit: combine(unit, each) for unit, each in self._overall.items()}
         return dataclasses.replace(
-            loop, steady_steps=self._steady, throughput=rates, overall_throughput=overall
+            loop,
+            steady_steps=self._steady,
+            throughput=rates,
+            overall_throughput=overall,
+            work_spread=self._spreads,
         )
 
 
@@ -173,7 +181,8 @@ def _rank_row(rank: int, host: str | None, step: RankStep | None) -> model.RankR
     if step is None:
         return model.RankRow(rank, host, 0, None, {})
     sections = {join_path(path): part.mean / 1e9 for path, part in step.parts.items() if path}
-    return model.RankRow(rank, host, step.steps, step.mean_ns / 1e9, sections)
+    other_s = step.parts[()].mean / 1e9
+    return model.RankRow(rank, host, step.steps, step.mean_ns / 1e9, sections, other_s)
 
 
 def _ranks(ranks: tuple[int, ...]) -> str:

@@ -125,6 +125,7 @@ class Loop:
     failed_steps: int = 0
     interrupted_steps: int = 0
     step_stdev_s: float | None = None
+    work_spread: Mapping[str, float] = field(default_factory=dict)
     other_s: float | None = None
     history: tuple[HistoryPoint, ...] = ()
     slowest: tuple[SlowestStep, ...] = ()
@@ -157,6 +158,7 @@ class RankRow:
     steps: int
     step_s: float | None
     sections: Mapping[str, float]  # mean seconds a step, by path inside the step
+    other_s: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -209,4 +211,13 @@ def summary_from_dict(data: dict[str, Any]) -> Summary:
             else item
             for item in data["findings"]
         ]
-    return codec.load(Summary, data)
+    summary = codec.load(Summary, data)
+    loops = summary.loops.values()
+    paths = [row.path for row in summary.sections]
+    paths += [part.path for loop in loops for part in loop.sections]
+    paths += [block.path for loop in loops for step in loop.slowest for block in step.timeline]
+    if not all(paths):
+        raise codec.MalformedError("a section's path is empty")
+    if summary.run.main_loop not in (None, *summary.loops):
+        raise codec.MalformedError("its main loop is not among its loops")
+    return summary

@@ -93,6 +93,11 @@ def find_straggler(
         return ()
     # The earliest in the step: what follows it may only be the others' wait.
     top, rank, cost_ns, _ = causes[0]
+    # But a forward pass can wait too, for DDP's buffers or FSDP's weights. Had it been slow
+    # itself, another rank would have waited for it in a collective.
+    if "forward" in top and not any(_may_wait(each[0]) and each[1] != rank for each in late):
+        rivals = (each for each in causes if each[1] != rank and each[2] > cost_ns / 2)
+        top, rank, cost_ns, _ = next(rivals, causes[0])
     within = [
         each
         for each in causes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeVar
@@ -148,6 +149,17 @@ def _rates(unit: Unit, loop: LoopTotals) -> model.Rates:
     return model.Rates(mean, 0.0 if some_did_none else unit.min_rate, unit.max_rate or 0.0)
 
 
+def work_spread(loop: LoopTotals) -> dict[str, float]:
+    """For each unit whose amount varies between steady steps: its deviation over its mean."""
+    spreads = {}
+    for name, unit in loop.units.items():
+        work, steps = unit.steady_work, loop.step.count
+        variance = unit.steady_squares / work / work * steps - 1 if work else 0
+        if 1e-9 < variance < math.inf:
+            spreads[name] = math.sqrt(variance)
+    return spreads
+
+
 def throughput(loop: LoopTotals) -> tuple[dict[str, model.Rates], dict[str, float | None]]:
     """Steady and overall rates, the user's units first."""
     units = {name: unit for name, unit in loop.units.items() if name != "steps"}
@@ -187,6 +199,7 @@ def summarize_loop(loop: LoopTotals) -> model.Loop:
             if (part := parts.get(path))
         ),
         throughput=rates,
+        work_spread=work_spread(loop),
         overall_throughput=overall,
         path=loop.path,
         steady_steps=steady,

@@ -45,6 +45,7 @@ class Unit:
     steady_steps: int = 0  # that counted this unit, or failed to
     min_rate: float | None = None
     max_rate: float | None = None
+    steady_squares: float = 0
 
 
 @dataclass(slots=True)

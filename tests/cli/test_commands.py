@@ -1,6 +1,8 @@
 import gzip
 import json
+import os
 import random
+import sys
 
 import pytest
 
@@ -171,7 +173,7 @@ def test_compare_fails_on_a_regression_beyond_noise(save, steptime, after, limit
 
 
 def test_compare_refuses_runs_with_no_steady_steps(save, steptime):
-    assert "no loop" in steptime("compare", save(), save("b", warmup_steps=99), status=2).err
+    assert "no main loop" in steptime("compare", save(), save("b", warmup_steps=99), status=2).err
 
 
 def test_send_replays_every_span(save, steptime, receiver, monkeypatch):
@@ -192,3 +194,68 @@ def test_export_writes_nested_trace_events(save, steptime):
         ("forward", 2e4, 8e4),
     ]
     assert len(rest) == 118 and {event["tid"] for event in rest} == {0}
+
+
+@pytest.fixture
+def save_steps(start, tmp_path):
+    def save_steps(name, seconds, tokens=lambda number: 1, loop="train"):
+        run = start(run_dir=tmp_path / name, exporter=None, warmup_steps=10)
+        for index in st.steps(range(len(seconds)), loop, tokens=tokens):
+            run.clock.advance(seconds[index])
+        for _ in st.steps(range(20), "eval"):
+            run.clock.advance(0.001)
+        st.shutdown()
+        return tmp_path / name
+
+    return save_steps
+
+
+@pytest.mark.parametrize(("later", "stall", "status"), [(0.15, 2, 1), (0.1, 4, 0), (0.101, 4, 0)])
+def test_compare_sees_past_one_stall(save_steps, steptime, later, stall, status):
+    a = save_steps("a", [0.1] * 50 + [2] + [0.1] * 50)
+    b = save_steps("b", [later] * 50 + [stall] + [later] * 50)
+    assert ("Regression" in steptime("compare", a, b, status=status).out) == bool(status)
+
+
+def test_compare_knows_that_batches_differ_in_their_tokens(save_steps, steptime):
+    rng = random.Random(0)
+    runs = [save_steps(str(n), [0.1] * 50, lambda _: rng.randrange(100, 2000)) for n in range(8)]
+    for later in runs[1:]:
+        assert "No regression" in steptime("compare", runs[0], later).out
+    halved = save_steps("halved", [0.1] * 50, lambda _: rng.randrange(50, 1000))
+    assert "5%: train tokens/s." in steptime("compare", runs[0], halved, status=1).out
+
+
+def test_the_spread_of_a_units_amount(save_steps, as_json):
+    run = as_json(save_steps("a", [0.1] * 20, lambda number: 30 if number % 2 else 10))
+    assert run["loops"]["train"]["work_spread"] == {"tokens": 0.5}
+
+
+def test_compare_does_not_pass_on_the_strength_of_a_side_loop(save_steps, steptime):
+    runs = save_steps("a", [0.1] * 50), save_steps("b", [1] * 5)
+    assert "no main loop" in steptime("compare", *runs, status=2).err
+
+
+@pytest.mark.parametrize("outlasted", [True, False])
+def test_a_helper_process_does_not_take_the_place_of_its_job(save_steps, as_json, outlasted):
+    folder = save_steps("a", [0.1] * 20)
+    save_steps("a", [])
+    os.utime(folder / "summary.json", (0, 2**32 if outlasted else 0))
+    assert ("train" in as_json(folder)["loops"]) == outlasted
+
+
+@pytest.mark.parametrize(
+    "damage", [('"path": ["epoch"]', '"path": []'), ('"main_loop": "train"', '"main_loop": "x"')]
+)
+def test_a_summary_that_contradicts_itself_is_refused(save, steptime, damage):
+    file = save() / "summary.json"
+    file.write_text(json.dumps(json.loads(file.read_text())).replace(*damage))
+    assert "is damaged" in steptime("report", file, "--format=html", status=2).err
+
+
+def test_a_large_file_shows_a_progress_bar_in_a_terminal(save, capsys, monkeypatch):
+    spans = save() / "rank-0.spans.jsonl"
+    monkeypatch.setattr(json_stream, "_BAR_FROM_BYTES", 1000)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert main(["report", str(spans)]) == 0 and "Reading" in capsys.readouterr().err

@@ -12,21 +12,22 @@ from otel_steptime.summary.saved import totals_from_json
 from tests.support import finish, launch, spend
 
 
-def merged(start, tmp_path, ranks, **settings):
-    """`ranks` holds, for each rank, its seconds in each section of a step."""
+def merged(start, tmp_path, ranks, text=False, **settings):
+    """`ranks` holds, for each rank, its seconds in each section of a step, and outside them."""
     merger = Merger()
     for rank, sections in enumerate(ranks):
         run = start(run_dir=tmp_path / str(rank), exporter=None, **settings)
-        for _ in st.steps(range(10), samples=32):
-            for name, seconds in zip(("forward", "backward", "optimizer"), sections, strict=True):
+        for _ in st.steps(range(10 if sections else 0), samples=32):
+            for name, seconds in zip(("forward", "backward", "optimizer"), sections, strict=False):
                 spend(run.clock, name, next(seconds) if isinstance(seconds, Iterator) else seconds)
+            run.clock.advance(sum(sections[3:]))
         st.shutdown()
         totals = totals_from_json((tmp_path / str(rank) / "rank-0.totals.json").read_text())
         totals.identity = dataclasses.replace(
             totals.identity, rank=rank, host=f"node{rank}", world_size=len(ranks)
         )
         merger.add(totals)
-    return merger.summary().to_dict()
+    return merger.summary() if text else merger.summary().to_dict()
 
 
 @pytest.mark.parametrize(("size", "expected"), [(None, 64), (1, 32)])
@@ -95,3 +96,16 @@ def test_one_long_pause_does_not_hide_a_straggler(start, tmp_path):
         if each["kind"] == "straggler"
     )
     assert (finding["rank"], finding["section"]) == (1, ["train", "forward"])
+
+
+def test_a_loop_that_one_rank_runs_alone_keeps_its_rate(start, tmp_path):
+    summary = merged(start, tmp_path, [(0.5, 0.5, 0), ()], data_parallel_size=1)
+    assert summary["loops"]["train"]["throughput"]["samples"]["mean"] == 32
+
+
+def test_a_rank_that_waits_in_forward_for_anothers_logging_is_no_straggler(start, tmp_path):
+    summary = merged(start, tmp_path, [(0.01, 0.02, 0, 0.05), (0.06, 0.02, 0)], text=True)
+    (finding,) = summary.to_dict()["findings"]
+    assert (finding["rank"], finding["section"], finding["cost_s"]) == (0, ["train"], 0.05)
+    (other,) = (line for line in str(summary).split("Ranks")[1].splitlines() if "Other" in line)
+    assert other.split()[-3:] == ["50.0", "ms", "0"]
