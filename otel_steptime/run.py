@@ -29,6 +29,7 @@ from otel_steptime.summary.model import Summary
 from otel_steptime.summary.saved import totals_to_json
 from otel_steptime.summary.summarize import summarize
 from otel_steptime.summary.totals import Identity, Totals
+from otel_steptime.timing.collector import collect_if_nearly_due
 from otel_steptime.timing.cuda import CudaDevice
 from otel_steptime.timing.device import Clock, Device
 from otel_steptime.timing.device_timer import DeviceTimer
@@ -112,10 +113,13 @@ class Engine:
             self.folder.writer.flush(_FIRST_WRITE_S)
         if self.pipeline.tracing.outboxes or self._stall:
             OwnThread("watch", self._watch).start()
+        collect_if_nearly_due()
         self.recorder.root.start_ns = self.recorder.clock()
 
     def _upkeep(self) -> None:
         """What has to be looked at on the job's own thread."""
+        if self._eager_searches == _EAGER_SEARCHES and not self.stopped:  # before the first step
+            collect_if_nearly_due()
         due = (now := time.monotonic()) >= self._next_second
         if due or self._eager_searches:
             self._eager_searches = max(0, self._eager_searches - 1)

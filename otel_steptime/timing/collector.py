@@ -3,11 +3,29 @@
 from __future__ import annotations
 
 import gc
+import sys
 import threading
 import time
 
 from otel_steptime.timing.device import Clock
 from otel_steptime.timing.record import Record
+
+_MANY_MODULES = 100
+_NEARLY_DUE = 4  # young collections: about what our first export brings on
+_modules_collected = 0
+
+
+def collect_if_nearly_due() -> None:
+    """Have the full collection that imports have made due run now, and not in a step.
+
+    A steady job may never set it off. Our first export would, for a quarter of a second.
+    """
+    global _modules_collected
+    young, _, old = gc.get_threshold()
+    imported = len(sys.modules) - _modules_collected >= _MANY_MODULES
+    if imported and gc.isenabled() and young and old and gc.get_count()[2] > old - _NEARLY_DUE:
+        _modules_collected = len(sys.modules)
+        gc.collect()
 
 
 class CollectorWatch:
@@ -33,13 +51,14 @@ class CollectorWatch:
             # Another thread holds up the job only while it runs: a finalizer there may wait.
             self.total_ns += spent if cpu_ns is None else min(spent, time.thread_time_ns() - cpu_ns)
 
-    def excuse(self, pause: Record, since_ns: int) -> None:
-        """Take the collections in a pause out of the steps that it pauses."""
-        spent, record = self.total_ns - since_ns, pause
-        while spent and record.parent is not record:
-            record = record.parent
-            if (notes := record.notes) is not None:
-                if notes.step is not None:
-                    notes.step.gc_ns -= spent
-                if notes.pause:
-                    return
+
+def excuse(pause: Record, collected_ns: int) -> None:
+    """Take the collections in a pause out of the steps that it pauses."""
+    record = pause
+    while record.parent is not record:
+        record = record.parent
+        if (notes := record.notes) is not None:
+            if notes.step is not None:
+                notes.step.gc_ns -= collected_ns
+            if notes.pause:
+                return

@@ -53,6 +53,7 @@ class Boundary:
         "device_ns",
         "event",
         "fallback",
+        "gc_ns",
         "host_ns",
         "lag_ns",
         "realign",
@@ -69,3 +70,4 @@ class Boundary:
         self.device_ns: int | None = None  # on the timeline's own clock
         self.lag_ns = 0  # how far the device was behind the host
         self.realign = False
+        self.gc_ns = 0  # the garbage collector's total so far

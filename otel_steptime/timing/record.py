@@ -76,7 +76,7 @@ class Notes:
     pause: bool = False
     failed: bool = False
     discarded: bool = False  # it turned out not to have happened: a fetch from an empty loader
-    gc_before_ns: int = 0  # the garbage collector's total when it began
+    gc_ns: int = 0  # in a step or a pause, once it has ended
 
     began: Boundary | None = None
     ended: Boundary | None = None

@@ -127,15 +127,19 @@ class Recorder:
     def begin_boundary(self, *, outermost: bool = False, step: bool = False) -> Boundary:
         timer = self.device_timer
         if timer is None:
-            return Boundary(self.clock())
-        was_used = timer.used
-        boundary = timer.begin(outermost=outermost, step=step)
-        if timer.used and not was_used:
-            self._slow_down_open_sections()
+            boundary = Boundary(self.clock())
+        else:
+            was_used = timer.used
+            boundary = timer.begin(outermost=outermost, step=step)
+            if timer.used and not was_used:
+                self._slow_down_open_sections()
+        boundary.gc_ns = self.collector.total_ns
         return boundary
 
     def end_boundary(self, began: Boundary | None) -> Boundary:
-        return self.device_timer.end(began) if self.device_timer else Boundary(self.clock())
+        boundary = self.device_timer.end(began) if self.device_timer else Boundary(self.clock())
+        boundary.gc_ns = self.collector.total_ns
+        return boundary
 
     def drain(self) -> None:
         """Pass on what is ready. It waits for nothing, not even for another thread's drain."""

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 from opentelemetry.context import Context, attach, get_current
 
 from otel_steptime.diagnostics import guard, warn
-from otel_steptime.timing import current, profiler, values
+from otel_steptime.timing import collector, current, profiler, values
 from otel_steptime.timing.decorator import decorate
 from otel_steptime.timing.device import Boundary
 from otel_steptime.timing.record import Notes, Record
@@ -199,7 +199,7 @@ class Section(LazySpan):
         if at is None and recorder.device_in_use():
             at = self._first_boundary(recorder)
         notes.began = at
-        notes.gc_before_ns = recorder.collector.total_ns
+        notes.gc_ns = -(recorder.collector.total_ns if at is None else at.gc_ns)
         self.outer = outer
         if self._becomes_current:
             attach(Context({**outer, SPAN_KEY: self, recorder.key: self}))
@@ -282,12 +282,13 @@ class Section(LazySpan):
         finally:
             notes.ended = at
             self.end_ns = recorder.clock() if at is None else at.host_ns
+            notes.gc_ns += recorder.collector.total_ns if at is None else at.gc_ns
             if self._ranges is not None:
                 self._ranges.close()
             with _ENDING:
                 self._conclude(notes, error)
-                if notes.pause and self.parent.trace:
-                    recorder.collector.excuse(self, notes.gc_before_ns)
+                if notes.pause and notes.gc_ns:
+                    collector.excuse(self, notes.gc_ns)
             recorder.ended.append(self)
         if error is None:
             self._pass_on(recorder)

@@ -158,7 +158,7 @@ class Step(Section):
 
     def _conclude(self, notes: Notes, error: BaseException | None) -> None:
         facts = self.facts
-        facts.gc_ns += self._recorder.collector.total_ns - notes.gc_before_ns
+        facts.gc_ns += notes.gc_ns
         if (around := self.parent.trace) and (outer := around.step):
             outer.inner_ended_ns = self.end_ns or 0
             outer.saw_error |= isinstance(error, Exception)
