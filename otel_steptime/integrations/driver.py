@@ -89,6 +89,9 @@ class Driver:
     def stepped(self, optimizer: Any) -> None:
         pass
 
+    def interrupted(self) -> None:
+        """Ctrl-C has ended a forward pass, and the job has gone on, as in a notebook."""
+
     def close(self) -> None:
         """It is no longer the one that drives."""
 

@@ -1,8 +1,8 @@
 """Finds the steps of a script that marks none.
 
 A training step ends when every optimizer has stepped, and the next begins there. A loader whose
-batches meet no backward pass is the loop "eval". Until a new loader has shown which it is, its
-phases are noted as bare boundaries, and become sections afterwards.
+batches lead to no optimizer step is the loop "eval". Until a loader has shown which it is, its
+phases wait, and become sections afterwards.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ import weakref
 from typing import Any
 
 from otel_steptime.integrations.driver import Driver, Loop, Phase, is_ours
+from otel_steptime.integrations.sorter import Sorter, Verdict
+from otel_steptime.integrations.undecided import Noted, grad_enabled
 from otel_steptime.timing import values
 from otel_steptime.timing.device import Boundary
 from otel_steptime.timing.recorder import Recorder
@@ -20,20 +22,7 @@ from otel_steptime.timing.section import Section
 from otel_steptime.timing.step import Step, open_steps
 
 _PHASES = ("data", "forward", "backward", "optimizer")
-_MAX_UNDECIDED = 1000
 _MAX_FORWARDS = 8  # more for one backward pass is a rollout, where no input is the batch
-
-
-class _Noted(Phase):
-    def __init__(self, recorder: Recorder, name: str, at: Boundary | None) -> None:
-        self.name = name
-        self.began = at or recorder.begin_boundary()
-        self.ended: Boundary | None = None
-        self._recorder = recorder
-
-    def end(self, error: BaseException | None = None, at: Boundary | None = None) -> None:
-        if not isinstance(error, StopIteration):
-            self.ended = self._recorder.end_boundary(self.began)
 
 
 class InferredSteps(Driver):
@@ -42,16 +31,13 @@ class InferredSteps(Driver):
         self.steps = 0
         self._recorder: Recorder | None = None
         self._train, self._eval = Loop("train"), Loop("eval")
-        self._loops: weakref.WeakKeyDictionary[Any, Loop] = weakref.WeakKeyDictionary()
+        self._sorter = Sorter()
         self._eval_loader: weakref.ref[Any] | None = None
         self._script_has_steps = False
-        self._undecided: list[_Noted] = []
-        self._new_loaders: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._new_samples: int | None = None
         self._optimizers: set[int] | None = None
         self._stepped: set[int] = set()
         self._samples: int | None = None  # of this step's batches
-        self._fetched = False
+        self._fetched = 0  # batches, in this step
         self._input_size: int | None = None  # with no loader: of the first forward's input
         self._forwards = 0  # since the last backward pass
         self._due = False  # the step is over, but one of the script's sections is still open
@@ -61,126 +47,122 @@ class InferredSteps(Driver):
         self.seen.add(name)
         if self._script_has_steps:
             return Phase(name, at)
+        sorter, waits = self._sorter, False
         if name == "data":
-            self._before_fetch(subject, at)
-        elif name in ("backward", "optimizer"):
-            self._decide(self._train)
-            self._eval.complete()
-            self._train.open()
-            batched = self._input_size is not None and self._forwards <= _MAX_FORWARDS
-            if batched and not (self._fetched or self._stepped):
-                self._samples = (self._samples or 0) + (self._input_size or 0)
-            self._input_size, self._forwards = None, 0
+            waits = not self._before_fetch(subject, at)
         elif name == "forward":
             self._before_forward(subject)
         elif name == "checkpoint":
-            self._decide(None)
-        if self._new_loaders:
-            self._undecided.append(_Noted(recorder, name, at))
-            return self._undecided[-1]
+            self._decide(sorter.without_optimizer())
+        elif name == "optimizer" or (name == "backward" and sorter.at_backward()):
+            self._before_learning()
+        if waits or sorter.waiting.phases:
+            return sorter.waiting.note(recorder, name, subject, at)
         return Phase(name, at)
 
     def attach(self, recorder: Recorder) -> None:
         if recorder is not self._recorder:
             self.close()
-            self._recorder, self._script_has_steps = recorder, False
-            self._undecided, self._new_loaders = [], weakref.WeakSet()
+            self._recorder = recorder
             recorder.observe((*recorder.observers, self))
             self._script_has_steps = any(not is_ours(step) for step in open_steps(recorder))
 
-    def _before_fetch(self, loader: Any, at: Boundary | None) -> None:
-        ran = any(noted.name == "forward" for noted in self._undecided)
-        if ran or loader in self._new_loaders:
-            self._decide(None)
-        loop = self._loops.get(loader)
-        if loop is self._train and not _grad_enabled():
-            loop = self._eval  # the training set, measured
-        if loop is self._train and self._new_loaders:
-            self._decide(loop)
+    def _before_fetch(self, loader: Any, at: Boundary | None) -> bool:
+        """Returns whether this fetch is training's for sure."""
+        self._decide(self._sorter.at_fetch(loader))
         self._eval.complete()
-        if loop is None:
-            self._new_loaders.add(loader)
-            return
-        if loop is self._train and self._stepped:
-            self._end_step()  # some optimizer sat this batch out
-        elif loop is self._eval:
-            self._eval_loader = weakref.ref(loader)
-        loop.open(at)
+        if training := self._sorter.is_training(loader):
+            if self._stepped:
+                self._end_step()  # some optimizer sat this batch out
+            self._train.open(at)
+        return training
 
     def _before_forward(self, inputs: Any) -> None:
-        learning = _grad_enabled()
-        if len(self._undecided) >= _MAX_UNDECIDED:
-            self._decide(self._train if learning else self._eval)
-        if not self._new_loaders and not self._eval.step:
+        learning = grad_enabled()
+        if verdict := self._sorter.at_forward():
+            self._decide(verdict)
+            if learning:
+                self._eval.complete()
+        if not self._sorter.waiting.phases and not self._eval.step:
             if learning or not self.steps:
                 self._train.open()
             if learning:
                 self._forwards += 1
-                if self._forwards == 1 and inputs and getattr(inputs[0], "ndim", 2) > 1:
+                if self._forwards == 1 and inputs and not _is_vector(inputs[0]):
                     self._input_size = values.batch_size(inputs)
 
-    def _decide(self, loop: Loop | None) -> None:
-        """Replay the undecided phases. With no `loop`, no backward pass has come for them."""
-        if not self._new_loaders and not self._undecided:
+    def _before_learning(self) -> None:
+        self._decide("train")
+        self._sorter.learning_began()
+        self._eval.complete()
+        self._train.open()
+        batched = self._input_size is not None and self._forwards <= _MAX_FORWARDS
+        if batched and not (self._fetched or self._stepped):
+            self._samples = (self._samples or 0) + (self._input_size or 0)
+        self._input_size, self._forwards = None, 0
+
+    def _decide(self, verdict: Verdict | None) -> None:
+        """Make the waiting phases sections of a loop, or of neither."""
+        if verdict is None or not self._sorter.waiting.phases:
             return
-        noted = [each for each in self._undecided if each.ended]
-        loaders, samples = list(self._new_loaders), self._new_samples
-        self._undecided, self._new_loaders, self._new_samples = [], weakref.WeakSet(), None
-        if loop is None and any(each.name == "forward" for each in noted):
-            loop = self._eval
-        if loop is not None and noted:
-            self._loops.update(dict.fromkeys(loaders, loop))
-            if loop is self._train and self._stepped:
-                self._end_step(noted[0].began)
-            loop.open(noted[0].began)
-            self._add_samples(loop, samples)
-            if loop is self._eval and loaders:
-                self._eval_loader = weakref.ref(loaders[0])
-        for each in noted:
-            Phase(each.name, each.began).end(at=each.ended)
+        waiting = self._sorter.take(verdict)
+        happened = [each for each in waiting.phases if each.ended]
+        if verdict == "eval":
+            self._eval_loader = next(map(weakref.ref, waiting.loaders), None)
+            self._replay_eval(waiting.phases)
+            return
+        if verdict == "train" and happened:
+            if self._stepped:
+                self._end_step(happened[0].began)
+            self._train.open(happened[0].began)
+        for each in happened:
+            each.replay()
+            if verdict == "train" and each.name == "data":
+                self._add_samples(self._train, each.samples)
+
+    def _replay_eval(self, phases: list[Noted]) -> None:
+        """A step a batch. The last stays open, unless its loader has run out."""
+        for each in phases:
+            if each.name == "data":
+                self._eval.complete(each.began)
+            if each.ended:
+                if each.name == "data":
+                    self._eval.open(each.began)
+                    self._add_samples(self._eval, each.samples)
+                each.replay()
 
     def fetched(self, loader: Any, batch: Any) -> None:
         if self._script_has_steps:
             return
         size = values.batch_size(batch)
-        if loader in self._new_loaders:
-            self._new_samples = (self._new_samples or 0) + size if size else self._new_samples
+        if waiting := self._sorter.waiting.phases:
+            waiting[-1].samples = size
         else:
             self._add_samples(self._eval if self._eval.step else self._train, size)
 
     def _add_samples(self, loop: Loop, size: int | None) -> None:
         if loop is self._train:
-            self._fetched = True
+            self._fetched += 1
             self._samples = self._samples if size is None else (self._samples or 0) + size
         elif loop.step:
             loop.step.confirmed = True
             loop.step.guess_samples(size)
 
     def loader_ended(self, loader: Any) -> None:
-        if loader in self._new_loaders:
-            if any(each.name == "forward" for each in self._undecided):
-                self._decide(
-                    self._eval if self._undecided[-1].name == "data" else self._by_context()
-                )
-            elif self._undecided and self._undecided[-1].ended is None:
-                self._decide(None)
+        self._decide(self._sorter.at_end_of(loader))
         if self._eval.step and self._eval_loader and self._eval_loader() is loader:
             self._end_eval()
+
+    def interrupted(self) -> None:
+        self._sorter.take("neither")
+        self._eval.drop()
+        self._train.drop()
+        self._stepped, self._samples, self._fetched = set(), None, 0
 
     def _end_eval(self) -> None:
         if self._eval.step and self._eval.step.confirmed:
             self._eval.complete()
         self._eval.drop()
-
-    def _by_context(self) -> Loop:
-        """The best guess for a new loader, where there is no time to wait for a backward pass."""
-        known = [
-            getattr(each, "dataset", None) for each, to in self._loops.items() if to is self._train
-        ]
-        fresh = all(
-            getattr(new, "dataset", None) is not old for new in self._new_loaders for old in known
-        )
-        return self._eval if not _grad_enabled() or (known and fresh) else self._train
 
     def stepped(self, optimizer: Any) -> None:
         if self._script_has_steps or self._recorder is None:
@@ -192,9 +174,8 @@ class InferredSteps(Driver):
             self._optimizers = set(self._stepped)  # the others are not in use
         self._stepped.add(key)
         if self._due and (step := self._train.step):
-            step.cut_short(
-                whole=True
-            )  # that section holds the whole loop: the steps belong inside it
+            # That section holds the whole loop: the steps belong inside it.
+            step.cut_short(whole=True)
             self._train.open()
         if self._optimizers <= self._stepped:
             self._end_step()
@@ -208,7 +189,8 @@ class InferredSteps(Driver):
             return
         step.guess_samples(self._samples)
         self.steps += 1
-        self._stepped, self._samples, self._fetched = set(), None, False
+        self._sorter.step_ended(self._fetched)
+        self._stepped, self._samples, self._fetched = set(), None, 0
         around = step.enclosing()
         self._ended_in = (around, self._ended_in[1] + 1 if around is self._ended_in[0] else 1)
         self._train.complete(at)
@@ -218,12 +200,19 @@ class InferredSteps(Driver):
         if is_ours(section) or self._script_has_steps:
             return
         if isinstance(section, Step):
-            self._decide(None)
+            self._decide(self._sorter.without_optimizer())
             self._drop_steps()
             self._script_has_steps = True
-        elif self._undecided and self._undecided[-1].ended:
-            self._decide(self._by_context())
-        elif section.name in _PHASES and not self._eval.step and not self._undecided:
+        elif (waiting := self._sorter.waiting.phases) and waiting[-1].running:
+            pass  # it is inside a phase, such as the dataset's own
+        elif section.name in (
+            "backward",
+            "optimizer",
+        ):  # these replace ours, which then never begin
+            self._before_learning()
+        elif waiting:
+            self._decide(self._sorter.guess())
+        elif section.name in _PHASES and not self._eval.step:
             self._train.open()
 
     def left(self, section: Section) -> None:
@@ -243,14 +232,15 @@ class InferredSteps(Driver):
     def close(self) -> None:
         recorder = self._recorder
         if recorder is not None:
-            self._decide(None)
+            self._decide(self._sorter.without_optimizer())
             self._drop_steps()
             recorder.observe(tuple(each for each in recorder.observers if each is not self))
             self._recorder = None
 
 
-def _grad_enabled() -> bool:
-    return bool(sys.modules["torch"].is_grad_enabled())
+def _is_vector(value: Any) -> bool:
+    # Asked of the type first: to torch.fx's proxy, any attribute is a node of its graph.
+    return hasattr(type(value), "ndim") and value.ndim < 2
 
 
 def _key(optimizer: Any) -> int:

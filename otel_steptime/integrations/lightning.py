@@ -38,7 +38,8 @@ class StepTimeCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._steps.stop()
         self._steps.start()
-        self._steps.patches.wrap(trainer, "save_checkpoint", _as_checkpoint)
+        # On the class: a spawned worker may be sent the trainer, and a closure cannot be pickled.
+        self._steps.patches.wrap(type(trainer), "save_checkpoint", _as_checkpoint)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._steps.stop()
@@ -75,8 +76,12 @@ class StepTimeCallback(Callback):
         self._steps.train.drop()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        name = "sanity_check" if trainer.sanity_checking else "test" if trainer.testing else "eval"
-        self._steps.eval = Loop(name)
+        stages = {
+            "sanity_check": trainer.sanity_checking,
+            "test": trainer.testing,
+            "predict": trainer.predicting,
+        }
+        self._steps.eval = Loop(next((name for name, on in stages.items() if on), "eval"))
         self._steps.eval.open()
 
     def on_validation_batch_end(
@@ -94,9 +99,9 @@ class StepTimeCallback(Callback):
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._steps.eval.drop()
 
-    on_test_start = on_validation_start
-    on_test_batch_end = on_validation_batch_end
-    on_test_epoch_end = on_validation_epoch_end
+    on_test_start = on_predict_start = on_validation_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
 
 
 def _as_checkpoint(save: Any) -> Any:

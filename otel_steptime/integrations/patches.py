@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from otel_steptime.diagnostics import guard
+from otel_steptime.timing.torch_state import compiling
 
 _MISSING = object()
 
@@ -70,6 +71,32 @@ class Patches:
         self._waiting.clear()
         while self._undo:
             self._undo.pop()()
+
+
+class InstanceOnly:
+    """A tensor's method that the class still gives out unwrapped.
+
+    `__torch_function__` and torch.compile look the method up there, and know it by its identity.
+    """
+
+    def __init__(self, original: Any, wrapper: Callable[[], Any]) -> None:
+        self._original = original
+        self._wrapper = wrapper
+
+    def __get__(self, tensor: Any, kind: type | None = None) -> Any:
+        if tensor is None:
+            return self._original
+        wrapper = None if compiling() else self._wrapper()
+        return (wrapper or self._original).__get__(tensor, kind)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._original(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
 
 
 def _apply(patch: Callable[[Any], None], module: Any) -> None:

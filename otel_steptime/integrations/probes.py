@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from otel_steptime.diagnostics import guard
 from otel_steptime.integrations.driver import Driver, Phase, inside_named
-from otel_steptime.integrations.patches import Patches
+from otel_steptime.integrations.patches import InstanceOnly, Patches
 from otel_steptime.timing import current, torch_state
 from otel_steptime.timing.device import Boundary
 
@@ -60,6 +62,7 @@ class Probes:
         patches.wrap(torch.amp.GradScaler, "step", lambda f: eager(self._timing("optimizer", f)))
         for method in ("to", "cuda"):
             patches.wrap(torch.Tensor, method, functools.partial(self._copying, method == "cuda"))
+        patches.wrap(torch.export, "export", self._unwatched)
 
         hooks = importlib.import_module("torch.optim.optimizer")
         patches.on_undo(hooks.register_optimizer_step_pre_hook(eager(self._before_step)).remove)
@@ -73,7 +76,7 @@ class Probes:
 
         def before(module: Any, inputs: Any) -> None:
             if not torch_state.compiling():
-                begin(torch.nn.Module, module, inputs, after)
+                begin(torch.nn, module, inputs, after)
 
         handle = torch.nn.modules.module.register_module_forward_pre_hook(before)
         self._switch_module_hook = torch_state.hook_switch(handle)
@@ -93,7 +96,7 @@ class Probes:
         if self._busy == "optimizer" and name in ("data", "backward") and self._optimizers:
             self._optimizers = 0  # its step has raised, and PyTorch has no hook for that
             self.leave()
-        if self._busy or (recorder := current.get()) is None:
+        if self._is_busy() or (recorder := current.get()) is None:
             return False
         self._busy = name
         self._switch_module_hook(False)
@@ -102,6 +105,13 @@ class Probes:
             if not inside_named(name):
                 self._phase = self.drivers[-1].begin(recorder, name, subject, at)
         return True
+
+    def _is_busy(self) -> bool:
+        forward = self._end_of_forward is not None and threading.current_thread() is self._thread
+        if forward and not _inside_a_module():  # PyTorch calls no hook where Ctrl-C ends one
+            self.leave(KeyboardInterrupt())
+            self.tell("interrupted")
+        return self._busy is not None
 
     def leave(self, error: BaseException | None = None) -> None:
         phase, self._phase, self._busy = self._phase, None, None
@@ -140,20 +150,35 @@ class Probes:
         timed = self._timing("to_device", original)
 
         def copy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            plain = (
-                torch_state.compiling() or self._busy or not _uploads(tensor, args, kwargs, always)
-            )
+            uploads = not torch_state.compiling() and _uploads(tensor, args, kwargs, always)
             try:
-                return (original if plain else timed)(tensor, *args, **kwargs)
+                return (timed if uploads else original)(tensor, *args, **kwargs)
             except BaseException as error:
                 _hide_our_frame(error)
                 raise
 
-        return copy
+        return InstanceOnly(original, lambda: None if self._busy else copy)
+
+    def _unwatched(self, original: Any) -> Any:
+        """For a call that traces a module, and would trace our hook with it."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            idle, self._busy = not self._busy, self._busy or "export"
+            self._switch_module_hook(False)
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                _hide_our_frame(error)
+                raise
+            finally:
+                if idle:
+                    self.leave()
+
+        return call
 
     def _iterating(self, original: Any) -> Any:
         def iterate(loader: Any) -> Any:
-            recorder = None if self._busy or not self.drivers else current.get()
+            recorder = None if self._is_busy() or not self.drivers else current.get()
             began = recorder.begin_boundary() if recorder else None
             try:
                 iterator = original(loader)
@@ -166,15 +191,17 @@ class Probes:
 
         return iterate
 
-    def _before_forward(self, base: Any, module: Any, inputs: Any, after: Any) -> None:
+    def _before_forward(self, nn: Any, module: Any, inputs: Any, after: Any) -> None:
+        if isinstance(module, nn.TransformerEncoderLayer) and not module.training:
+            return  # with a hook on it, it would leave its fused kernel
         if self.enter("forward", inputs):
-            self._end_of_forward = base.register_forward_hook(module, after, always_call=True)
+            self._end_of_forward = nn.Module.register_forward_hook(module, after, always_call=True)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if self._optimizers:
             self._optimizers += 1
             return None
-        if self._busy or threading.current_thread() is not self._thread:
+        if self._is_busy() or threading.current_thread() is not self._thread:
             return None
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -230,6 +257,10 @@ class _Batches(Iterator[Any]):
             probes.tell("fetched", self._loader, batch)
         return batch
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `isinstance`
+        return type(self._iterator)
+
     def __len__(self) -> int:
         return len(self._iterator)
 
@@ -240,16 +271,21 @@ class _Batches(Iterator[Any]):
         self._probes.tell("loader_ended", self._loader)
 
 
+def _inside_a_module() -> bool:
+    calls = sys.modules["torch.nn.modules.module"].__file__
+    return any(
+        frame.f_code.co_filename == calls for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
 def _uploads(tensor: Any, args: Any, kwargs: Any, always: bool) -> bool:
     """Whether this call copies from the host to a device. Moving a model is not a step's copy."""
-    if not tensor.is_cpu or type(tensor).__name__ == "Parameter":
-        return False
     target = kwargs.get("device", args[0] if args else None)
     target = getattr(target, "device", target)
-    if always or type(target) is int:
-        return True
     kind = target if isinstance(target, str) else getattr(target, "type", "cpu")
-    return not str(kind).startswith("cpu")
+    if not always and type(target) is not int and str(kind).startswith("cpu"):
+        return False
+    return not type(tensor).__name__.endswith(("Parameter", "Buffer")) and bool(tensor.is_cpu)
 
 
 def _hide_our_frame(error: BaseException) -> None:

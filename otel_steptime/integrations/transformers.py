@@ -21,9 +21,10 @@ __all__ = ["StepTimeCallback"]
 
 class _Steps(TrainerSteps):
     control: Any = None
+    evaluating = False
 
     def begin(self, recorder: Recorder, name: str, subject: Any, at: Boundary | None) -> Phase:
-        if name == "data" and self.control.should_evaluate:  # no event says that it begins
+        if name == "data" and (self.evaluating or self.control.should_evaluate):
             self.eval.open(at)
         return Phase(name, at)
 
@@ -49,6 +50,7 @@ class StepTimeCallback(TrainerCallback):
         steps.start()
         # By `on_log`, the integrations that report have had their turn already.
         steps.patches.wrap(Trainer, "log", self._with_metrics)
+        steps.patches.wrap(Trainer, "evaluation_loop", self._as_eval)
         if not args.eval_on_start:
             steps.train.open(number=state.global_step)
         else:
@@ -61,6 +63,21 @@ class StepTimeCallback(TrainerCallback):
             return log(trainer, logs, *args, **kwargs)
 
         return with_metrics
+
+    def _as_eval(self, evaluation_loop: Any) -> Any:
+        # No event says that an evaluation begins, and `should_evaluate` shows only the first set.
+        def as_eval(*args: Any, **kwargs: Any) -> Any:
+            if self._saving:  # not yet, it turns out
+                self._saving = False
+                probes.leave(StopIteration())
+            self._steps.evaluating = True
+            try:
+                return evaluation_loop(*args, **kwargs)
+            finally:
+                self._steps.evaluating = False
+                self._steps.eval.drop()
+
+        return as_eval
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._steps.train.open(number=state.global_step)

@@ -5,6 +5,8 @@ backward. Each epoch ends with 3 batches of validation and a checkpoint. It runs
 clock, so the figures are exact.
 """
 
+import importlib
+import pickle
 import sys
 import tempfile
 
@@ -80,7 +82,7 @@ def by_hand():
 
 
 def lightning():
-    import lightning as pl
+    pl = importlib.import_module("pytorch_lightning" if "old" in sys.argv else "lightning.pytorch")
 
     class Module(pl.LightningModule):
         def __init__(self):
@@ -93,6 +95,11 @@ def lightning():
         def validation_step(self, batch):
             self.net(**batch)
 
+        predict_step = validation_step
+
+        def on_train_start(self):
+            pickle.dumps(vars(self.trainer).get("save_checkpoint"))  # as for a spawned worker
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
@@ -104,13 +111,15 @@ def lightning():
             accelerator="cpu",
             accumulate_grad_batches=2,
             log_every_n_steps=3,
-            logger=pl.pytorch.loggers.CSVLogger("logs", name="", version=""),
+            logger=pl.loggers.CSVLogger("logs", name="", version=""),
             enable_progress_bar=False,
             callbacks=[StepTimeCallback()] if "callback" in sys.argv else None,
         )
         trainer.fit(
             Module(), DataLoader(Data(48), 4), DataLoader(Data(12), 4), ckpt_path=checkpoint
         )
+        if "old" in sys.argv:
+            trainer.predict(Module(), DataLoader(Data(12), 4))
         return trainer.checkpoint_callback.best_model_path
 
     saved = fit(2)
@@ -139,7 +148,8 @@ def transformers():
             disable_tqdm=True,
         )
         callbacks = [StepTimeCallback()] if "callback" in sys.argv else None
-        trainer = Trainer(Net(), arguments, None, Data(48), Data(12), callbacks=callbacks)
+        held_out = {"a": Data(4), "b": Data(8)} if "sets" in sys.argv else Data(12)
+        trainer = Trainer(Net(), arguments, None, Data(48), held_out, callbacks=callbacks)
         trainer.train(resume)
 
     fit(2)

@@ -29,13 +29,15 @@ def summary_in(folder):
         ("plain", "run"),
         ("lightning", "callback"),
         ("lightning", "run"),
+        ("lightning", "run under its old name"),
+        ("transformers", "run with two sets"),
         ("transformers", "callback"),
         ("transformers", "run"),
     ],
 )
 def test_every_way_reports_the_same_steps_samples_and_sections(tmp_path, way, how):
     need(way)
-    command = (*RUN, PLANTED, way) if how == "run" else (PLANTED, way, how, "resume")
+    command = (*RUN, PLANTED, way, *how.split()) if "run" in how else (PLANTED, way, how, "resume")
     env = {"STEPTIME_RUN_DIR": "run", "STEPTIME_STRICT": "1"}
     python(*command, cwd=tmp_path, env=env)
     summary = summary_in(tmp_path / "run")
@@ -53,6 +55,8 @@ def test_every_way_reports_the_same_steps_samples_and_sections(tmp_path, way, ho
     calls = {path: row["count"] for path, row in rows(summary).items()}
     assert [calls[f"train/{name}"] for name in ("data", "optimizer", "checkpoint")] == [24, 12, 2]
 
+    if "old" in how:
+        assert summary["loops"]["predict"]["throughput"]["samples"]["mean"] == approx(80)
     if how == "callback":
         resumed = summary_in(tmp_path / "resumed")["loops"]["train"]
         assert (resumed["steps"], resumed["history"][0]["first_step"]) == (6, 12)

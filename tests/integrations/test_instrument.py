@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import io
 import os
 import signal
@@ -171,7 +173,13 @@ def test_it_adds_no_graph_break_or_recompile(run, what):
 def test_undo_leaves_pytorch_as_it_was(run):
     def state():
         hooks = torch.nn.modules.module._global_forward_pre_hooks
-        return DataLoader.__iter__, torch.save, torch.Tensor.to, len(hooks), list(sys.meta_path)
+        return (
+            DataLoader.__iter__,
+            torch.save,
+            vars(torch.Tensor).get("to"),
+            len(hooks),
+            list(sys.meta_path),
+        )
 
     before = state()
     instrumentation = st.instrument()
@@ -189,6 +197,7 @@ def test_tracebacks_show_none_of_our_frames(job):
         lambda: torch.ones(2).to("nowhere"),
         lambda: net(torch.ones(5)),
     )
+    assert "to" in vars(torch.Tensor) and "otel_steptime" in torch.save.__code__.co_filename
     for call in calls:
         with pytest.raises((TypeError, RuntimeError)) as caught:
             call()
@@ -242,3 +251,123 @@ def test_a_rollout_gets_steps_and_no_invented_samples(job, shape, calls):
         sum(net(torch.ones(shape)) for _ in range(calls)).backward()
         optimizer.step()
     assert loop()["steps"] == 3 and list(loop()["throughput"]) == ["steps"]
+
+
+def train_on(job, batches):
+    net, optimizer, _ = job
+    for batch in batches:
+        net(batch).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("gradients", [True, False])
+@pytest.mark.parametrize("look", ["one batch", "all batches"])
+def test_a_first_look_at_the_training_set_does_not_make_it_eval(job, look, gradients):
+    net, _, loader = job
+    with torch.set_grad_enabled(gradients):
+        for batch in loader if look == "all batches" else [next(iter(loader))]:
+            net(batch)
+    train_on(job, loader)
+    assert outcome() == (6, 4) and loop()["data_s"]["mean"] == 0
+
+
+@pytest.mark.parametrize("loaders", [1, 2])
+def test_two_batches_that_share_a_backward_pass_are_one_step(job, loaders):
+    net, optimizer, _ = job
+    sources = [iter(DataLoader(torch.ones(48 // loaders, 2), 4)) for _ in range(loaders)]
+    for _ in range(6):
+        (net(next(sources[0])) + net(next(sources[-1]))).backward()
+        optimizer.step()
+    assert outcome() == (6, 4) and list(st.summary().to_dict()["loops"]) == ["train"]
+    assert loop()["step_s"]["mean"] == 2
+
+
+def test_batches_that_are_fetched_without_gradients_may_still_train(job):
+    train_on(job, iter(torch.no_grad()(lambda: (yield from job[2]))()))
+    assert outcome() == (6, 4) and list(st.summary().to_dict()["loops"]) == ["train"]
+
+
+@pytest.mark.parametrize("batches", [3, 70])
+@pytest.mark.parametrize("style", ["no module", "attack", "sloppy", "held iterator", "sections"])
+def test_validation_is_whatever_leads_to_no_optimizer_step(job, run, style, batches):
+    net, optimizer, loader = job
+    held_out = DataLoader(torch.ones(2 * batches, 2), 2)
+    endless = iter(DataLoader(torch.ones(1000, 2), 2))
+
+    def validate():
+        with torch.set_grad_enabled(style in ("attack", "sloppy")):
+            for batch in (next(endless) for _ in range(batches)) if "held" in style else held_out:
+                if style == "no module":
+                    run.clock.advance(1)
+                elif style == "sections":
+                    spend(run.clock, "metric", 1)
+                elif style == "attack":
+                    net(batch).backward()
+                else:
+                    net(batch)
+
+    for index, batch in enumerate(loader):
+        if index in (2, 4) and "held" in style:
+            validate()
+        net(batch).backward()
+        optimizer.step()
+        if index in (2, 4) and "held" not in style:
+            validate()
+    assert (outcome(), outcome("eval")) == ((6, 4), (2 * batches, 2))
+
+
+@pytest.mark.parametrize("sections", [(), ("augment",), ("forward", "backward", "optimizer")])
+def test_each_new_shard_is_training(job, sections):
+    def maybe(name):
+        return st.section(name) if name in sections else contextlib.nullcontext()
+
+    net, optimizer, _ = job
+    for _ in range(3):
+        for index, batch in enumerate(DataLoader(torch.ones(24, 2), 4)):
+            with maybe("augment"), maybe("forward"):
+                loss = net(batch)
+            with maybe("backward"):
+                loss.backward()
+            if index % 2:
+                with maybe("optimizer"):
+                    optimizer.step()
+    assert outcome() == (9, 4) and loop()["step_s"]["mean"] == 2
+    assert list(st.summary().to_dict()["loops"]) == ["train"]
+
+
+def test_a_long_accumulation_on_a_new_loader_is_training(job):
+    net, optimizer, _ = job
+    for _ in range(2):
+        for batch in DataLoader(torch.ones(400, 2), 4):
+            net(batch).backward()
+        optimizer.step()
+    assert outcome() == (2, 4) and list(st.summary().to_dict()["loops"]) == ["train"]
+
+
+def test_a_collection_is_charged_to_the_step_that_was_still_undecided(start):
+    class Collects(nn.Module):
+        def forward(self, x):
+            gc.callbacks.append(slow := lambda phase, _: phase == "start" and run.clock.advance(1))
+            gc.collect()
+            gc.callbacks.remove(slow)
+
+    run = start()
+    with st.instrument(), torch.no_grad():
+        for batch in DataLoader(torch.ones(4, 2), 2):
+            Collects()(batch)
+    st.shutdown()
+    steps = [span for span in run.spans if span.name == "eval"]
+    assert len(steps) == 2 and all(span.attributes["steptime.gc_ns"] >= 1e9 for span in steps)
+
+
+def test_training_goes_on_being_timed_after_ctrl_c_in_a_forward_pass(job, run):
+    class Interrupted(nn.Module):
+        def forward(self, x):
+            raise KeyboardInterrupt
+
+    train_on(job, job[2])
+    with pytest.raises(KeyboardInterrupt):
+        Interrupted()(next(iter(job[2])))
+    run.clock.advance(100)
+    train_on(job, job[2])
+    assert outcome() == (12, 4)
