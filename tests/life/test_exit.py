@@ -272,7 +272,9 @@ def test_we_do_not_bring_a_full_collection_into_the_steps(tmp_path, setup_comes)
         for number in st.steps(range(120)):
             if number == 0:
                 gc.callbacks.append(lambda _, info: generations.append(info["generation"]))
-            kept += [[] for _ in range(1000)]
+            for _ in range(1000):
+                cycle = []
+                cycle.append(cycle)
         print(max(generations))
     """
     assert python(script(tmp_path, code), env={"STEPTIME_RUN_DIR": str(tmp_path)})[0] == "1\n"
