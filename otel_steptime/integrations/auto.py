@@ -7,7 +7,7 @@ from typing import Any
 
 from otel_steptime import lifecycle
 from otel_steptime.diagnostics import guard
-from otel_steptime.integrations.inference import InferredSteps
+from otel_steptime.integrations.inference.steps import InferredSteps
 from otel_steptime.integrations.patches import Patches
 from otel_steptime.integrations.probes import probes
 from otel_steptime.timing import current

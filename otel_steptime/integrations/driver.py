@@ -73,7 +73,7 @@ class Loop:
 class Driver:
     """By itself it makes no steps. Each method is called on the job's thread."""
 
-    def attach(self, recorder: Recorder) -> None:
+    def attach(self, recorder: Recorder, name: str) -> None:
         """A phase of this run is about to begin, even one that the script times itself."""
 
     def begin(self, recorder: Recorder, name: str, subject: Any, at: Boundary | None) -> Phase:

@@ -10,7 +10,6 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from otel_steptime.diagnostics import guard
-from otel_steptime.timing.torch_state import compiling
 
 _MISSING = object()
 
@@ -79,15 +78,14 @@ class InstanceOnly:
     `__torch_function__` and torch.compile look the method up there, and know it by its identity.
     """
 
-    def __init__(self, original: Any, wrapper: Callable[[], Any]) -> None:
+    def __init__(self, original: Any, wrapper: Any) -> None:
         self._original = original
         self._wrapper = wrapper
 
     def __get__(self, tensor: Any, kind: type | None = None) -> Any:
         if tensor is None:
             return self._original
-        wrapper = None if compiling() else self._wrapper()
-        return (wrapper or self._original).__get__(tensor, kind)
+        return self._wrapper.__get__(tensor, kind)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._original(*args, **kwargs)
@@ -97,6 +95,11 @@ class InstanceOnly:
 
     def __hash__(self) -> int:
         return hash(self._original)
+
+
+def hide_our_frame(error: BaseException) -> None:
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
 
 
 def _apply(patch: Callable[[Any], None], module: Any) -> None:

@@ -12,16 +12,16 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from otel_steptime.diagnostics import guard
+from otel_steptime.integrations.batches import Batches
 from otel_steptime.integrations.driver import Driver, Phase, inside_named
-from otel_steptime.integrations.patches import InstanceOnly, Patches
+from otel_steptime.integrations.patches import InstanceOnly, Patches, hide_our_frame
 from otel_steptime.timing import current, torch_state
 from otel_steptime.timing.device import Boundary
 
-_ITER_GAP_NS = 5_000_000
 _GUARD = guard("the automatic instrumentation")
 
 
@@ -96,21 +96,23 @@ class Probes:
         if self._busy == "optimizer" and name in ("data", "backward") and self._optimizers:
             self._optimizers = 0  # its step has raised, and PyTorch has no hook for that
             self.leave()
-        if self._is_busy() or (recorder := current.get()) is None:
+        if self._is_busy(fetching=name == "data") or (recorder := current.get()) is None:
             return False
         self._busy = name
         self._switch_module_hook(False)
         with _GUARD:
-            self.drivers[-1].attach(recorder)
+            self.drivers[-1].attach(recorder, name)
             if not inside_named(name):
                 self._phase = self.drivers[-1].begin(recorder, name, subject, at)
         return True
 
-    def _is_busy(self) -> bool:
-        forward = self._end_of_forward is not None and threading.current_thread() is self._thread
-        if forward and not _inside_a_module():  # PyTorch calls no hook where Ctrl-C ends one
-            self.leave(KeyboardInterrupt())
-            self.tell("interrupted")
+    def _is_busy(self, *, fetching: bool = False) -> bool:
+        if self._end_of_forward is not None and threading.current_thread() is self._thread:
+            if not _inside_a_module():  # PyTorch calls no hook where Ctrl-C ends one
+                self.leave(KeyboardInterrupt())
+                self.tell("interrupted")
+            elif fetching:  # this module is a trainer, with the loop in its `forward`
+                self.leave(StopIteration())
         return self._busy is not None
 
     def leave(self, error: BaseException | None = None) -> None:
@@ -134,7 +136,7 @@ class Probes:
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:
-                _hide_our_frame(error)
+                hide_our_frame(error)
                 if entered:
                     self.leave(error)
                 raise
@@ -150,14 +152,15 @@ class Probes:
         timed = self._timing("to_device", original)
 
         def copy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            uploads = not torch_state.compiling() and _uploads(tensor, args, kwargs, always)
+            idle = not (torch_state.compiling() or self._busy)
+            uploads = idle and _uploads(tensor, args, kwargs, always)
             try:
                 return (timed if uploads else original)(tensor, *args, **kwargs)
             except BaseException as error:
-                _hide_our_frame(error)
+                hide_our_frame(error)
                 raise
 
-        return InstanceOnly(original, lambda: None if self._busy else copy)
+        return InstanceOnly(original, copy)
 
     def _unwatched(self, original: Any) -> Any:
         """For a call that traces a module, and would trace our hook with it."""
@@ -168,7 +171,7 @@ class Probes:
             try:
                 return original(*args, **kwargs)
             except BaseException as error:
-                _hide_our_frame(error)
+                hide_our_frame(error)
                 raise
             finally:
                 if idle:
@@ -178,16 +181,16 @@ class Probes:
 
     def _iterating(self, original: Any) -> Any:
         def iterate(loader: Any) -> Any:
-            recorder = None if self._is_busy() or not self.drivers else current.get()
+            recorder = None if self._is_busy(fetching=True) or not self.drivers else current.get()
             began = recorder.begin_boundary() if recorder else None
             try:
                 iterator = original(loader)
             except BaseException as error:
-                _hide_our_frame(error)
+                hide_our_frame(error)
                 raise
             if recorder is None or began is None:
                 return iterator
-            return _Batches(self, loader, iterator, (began, recorder.clock()))
+            return Batches(self, loader, iterator, (began, recorder.clock()))
 
         return iterate
 
@@ -227,50 +230,6 @@ class Probes:
                 self.tell("stepped", optimizer)
 
 
-class _Batches(Iterator[Any]):
-    """Stands in for a DataLoader's iterator."""
-
-    def __init__(
-        self, probes: Probes, loader: Any, iterator: Any, made: tuple[Boundary, int]
-    ) -> None:
-        self._probes = probes
-        self._loader = loader
-        self._iterator = iterator
-        self._made: tuple[Boundary, int] | None = made
-
-    def __next__(self) -> Any:
-        probes, at = self._probes, None
-        if self._made and current.recorder:  # iter() is part of the first wait, if that follows it
-            at = self._made[0] if current.recorder.clock() - self._made[1] < _ITER_GAP_NS else None
-            self._made = None
-        entered = not torch_state.compiling() and probes.enter("data", self._loader, at)
-        try:
-            batch = next(self._iterator)
-        except BaseException as error:
-            _hide_our_frame(error)
-            if entered:
-                probes.leave(error)
-                probes.tell("loader_ended", self._loader)
-            raise
-        if entered:
-            probes.leave()
-            probes.tell("fetched", self._loader, batch)
-        return batch
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for `isinstance`
-        return type(self._iterator)
-
-    def __len__(self) -> int:
-        return len(self._iterator)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_iterator"), name)
-
-    def __del__(self) -> None:
-        self._probes.tell("loader_ended", self._loader)
-
-
 def _inside_a_module() -> bool:
     calls = sys.modules["torch.nn.modules.module"].__file__
     return any(
@@ -286,11 +245,6 @@ def _uploads(tensor: Any, args: Any, kwargs: Any, always: bool) -> bool:
     if not always and type(target) is not int and str(kind).startswith("cpu"):
         return False
     return not type(tensor).__name__.endswith(("Parameter", "Buffer")) and bool(tensor.is_cpu)
-
-
-def _hide_our_frame(error: BaseException) -> None:
-    if error.__traceback__ is not None:
-        error.__traceback__ = error.__traceback__.tb_next
 
 
 probes = Probes()

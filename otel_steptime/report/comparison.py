@@ -13,6 +13,7 @@ from otel_steptime.summary.units import UNKNOWN, duration, rate
 
 _STANDARD_ERRORS = 3
 _GROUPS = 8
+_NOISE = "within noise"
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,15 @@ class _Figure:
 
 def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
     """None where A's main loop does not have steady steps in both."""
-    blocks, regressions = [], []
+    blocks, regressions, doubts = [], [], []
     for name, before in a.loops.items():
         after = b.loops.get(name)
         if after is not None and before.step_s.mean and after.step_s.mean:
-            table, worse = _loop(before, after, fail_above)
+            table, worse, unsure = _loop(before, after, fail_above)
             counts = f"{before.steady_steps:,} and {after.steady_steps:,} steady steps"
             blocks.append(Block(f"Loop {name}", counts, [table]))
             regressions += [f"{name} {figure}" for figure in worse]
+            doubts += [f"{name} {figure}" for figure in unsure]
     titles = {block.title for block in blocks}
     if not blocks or (a.run.main_loop and f"Loop {a.run.main_loop}" not in titles):
         return None
@@ -50,12 +52,15 @@ def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
         notes.append(f"A was timed by {a.run.timing!r} and B by {b.run.timing!r}.")
     notes.append("Noise is judged within each run. The machine may vary more between runs.")
     limit = f"{fail_above * 100:g}%"
+    if doubts:
+        notes.append(f"Worse by over {limit}, but too noisy to tell: {', '.join(doubts)}.")
     verdict = f"Regression above {limit}: {', '.join(regressions)}."
     notes.append(verdict if regressions else f"No regression above {limit}.")
     return Comparison([*blocks, Block(notes=notes)], regressions)
 
 
-def _loop(before: Loop, after: Loop, fail_above: float) -> tuple[Table, list[str]]:
+def _loop(before: Loop, after: Loop, fail_above: float) -> tuple[Table, list[str], list[str]]:
+    """With the figures that are worse beyond the limit: for sure, and within noise."""
     steps = [
         _figure(loop, loop.step_s.mean or 0, loop.step_stdev_s, lambda point: point.mean_s)
         for loop in (before, after)
@@ -71,13 +76,15 @@ def _loop(before: Loop, after: Loop, fail_above: float) -> tuple[Table, list[str
                 )
             )
             rows.append((f"{unit}/s", first, second, True))
-    lines, worse = [], []
+    lines, worse, unsure = [], [], []
     for label, first, second, is_rate in rows:
         change, sure, verdict = _judge(first, second, is_rate)
         show = rate if is_rate else duration
         lines.append(Line([label, show(first.mean), show(second.mean), f"{change:+.1%}", verdict]))
         if verdict.startswith("slower") and sure > fail_above + 1e-12:
             worse.append(label)
+        elif verdict == _NOISE and (-change if is_rate else change) > fail_above:
+            unsure.append(label)
     parts = [_parts(before), _parts(after)]
     for path in {**parts[0], **parts[1]}:
         was, now = parts[0].get(path), parts[1].get(path)
@@ -88,7 +95,7 @@ def _loop(before: Loop, after: Loop, fail_above: float) -> tuple[Table, list[str
         else:
             cells += [UNKNOWN, "" if was and now else "new" if now else "gone"]
         lines.append(Line(cells))
-    return Table(["Steady mean", "A", "B", "Change", "Verdict"], lines), worse
+    return Table(["Steady mean", "A", "B", "Change", "Verdict"], lines), worse, unsure
 
 
 def _parts(loop: Loop) -> dict[str, _Figure]:
@@ -135,14 +142,19 @@ def _judge(before: _Figure, after: _Figure, is_rate: bool) -> tuple[float, float
     """The change of the mean, the size of it that noise does not explain, and the verdict."""
     change = after.mean / before.mean - 1
     direction = "slower" if (change < 0) == is_rate else "faster"
-    if abs(change) < 1e-9:
-        return 0.0, 0.0, "same"
     if before.error is None or after.error is None:
-        return change, abs(change), f"{direction}, noise unknown"
-    if abs(after.mean - before.mean) > _STANDARD_ERRORS * math.hypot(before.error, after.error):
+        return change, abs(change), "same" if abs(change) < 1e-9 else f"{direction}, noise unknown"
+    if _differ(before.mean, before.error, after.mean, after.error):
         return change, abs(change), direction
     if before.usual and after.usual and before.usual.mean:
         _, sure, verdict = _judge(before.usual, after.usual, is_rate)
-        if verdict == direction:
-            return change, min(sure, abs(change)), direction
-    return change, 0.0, "within noise"
+        if sure:
+            return change, sure, verdict if verdict == direction else f"{verdict} but for stalls"
+    return change, 0.0, "same" if abs(change) < 1e-9 else _NOISE
+
+
+def _differ(a: float, a_error: float, b: float, b_error: float) -> bool:
+    if not b:
+        return a > _STANDARD_ERRORS * math.hypot(a_error, b_error)
+    # By their ratio, so that a time and its rate get the same answer.
+    return abs(math.log(b / a)) > max(1e-9, _STANDARD_ERRORS * math.hypot(a_error / a, b_error / b))

@@ -7,10 +7,11 @@ import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any, Generic, TypeVar
 
-from otel_steptime.diagnostics import describe
+from otel_steptime.diagnostics import describe, warn
 from otel_steptime.timing import current, values
 from otel_steptime.timing.callsite import CallSite
 from otel_steptime.timing.device import Boundary
+from otel_steptime.timing.record import Notes
 from otel_steptime.timing.recorder import LoopState, Recorder
 from otel_steptime.timing.section import Section
 from otel_steptime.timing.step import OpenEndedStep, Step, open_steps
@@ -18,6 +19,7 @@ from otel_steptime.timing.torch_state import compiling
 
 T = TypeVar("T")
 EMPTY: Any = object()
+_LOST_STEPS = 3  # in a row
 
 
 def steps(
@@ -60,7 +62,10 @@ def mark_step(name: str = "train", **counts: Any) -> None:
 
 
 class _MarkedStep(OpenEndedStep):
-    pass
+    def _conclude(self, notes: Notes, error: BaseException | None) -> None:
+        super()._conclude(notes, error)
+        if notes.discarded:  # the time after an inner loop's last mark is the outer step's
+            notes.pause = False
 
 
 def _whole(argument: str, value: Any, least: int) -> int:
@@ -123,6 +128,12 @@ class Fetches(Generic[T]):
             raise AttributeError(name)
         return getattr(self._iterable, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._iterable, name, value)
+
     def __iter__(self) -> Iterator[T]:
         source = Source(self._iterable)
         while True:
@@ -159,13 +170,16 @@ class Steps(Fetches[T]):
         site = CallSite(sys._getframe().f_back)
         step: _LoopStep | None = None
         length: int | None = None
-        taken = 0
+        taken = lost = 0
         try:
             while True:
                 recorder = current.get()
                 if step is not None and (taken % self._accumulate == 0 or recorder is None):
+                    lost = lost + 1 if step.facts.interrupted else 0
                     step.finish()
                     step = None
+                    if lost == _LOST_STEPS:
+                        self._warn_of_lost_steps()
                 if recorder is None:
                     item = source.take()
                 elif step is None:
@@ -191,6 +205,12 @@ class Steps(Fetches[T]):
             step.finish()
         elif step is not None:
             step.discard()
+
+    def _warn_of_lost_steps(self) -> None:
+        warn(
+            f"the steps of {self._name!r} end with the section in which next() is called, and so "
+            "count as interrupted. Call next() outside it: the fetch is timed anyway."
+        )
 
     def _first_number(self, recorder: Recorder) -> int | None:
         """`start`, the first time that the loop is given it: a later epoch goes on from there."""

@@ -56,6 +56,9 @@ class Observer(Protocol):
 
     def left(self, section: Section) -> None: ...
 
+    def counting(self) -> None:
+        """The job is about to add work to the open step."""
+
 
 class LoopState:
     """A loop's numbering, which goes on across epochs."""

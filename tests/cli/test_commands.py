@@ -259,3 +259,15 @@ def test_a_large_file_shows_a_progress_bar_in_a_terminal(save, capsys, monkeypat
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert main(["report", str(spans)]) == 0 and "Reading" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "status", "words"),
+    [
+        ([0.1] * 200 + [60] + [0.1] * 200, [0.2] * 400, 1, "slower but for stalls"),
+        ([0.1] * 400, [0.1] * 200 + [0.3] * 200, 1, "step time, train tokens/s, train steps/s"),
+        ([0.1] * 400, ([0.1] * 199 + [20]) * 2, 0, "too noisy to tell: train step time"),
+    ],
+)
+def test_compare_on_uneven_runs(save_steps, steptime, a, b, status, words):
+    assert words in steptime("compare", save_steps("a", a), save_steps("b", b), status=status).out

@@ -371,3 +371,76 @@ def test_training_goes_on_being_timed_after_ctrl_c_in_a_forward_pass(job, run):
     run.clock.advance(100)
     train_on(job, job[2])
     assert outcome() == (12, 4)
+
+
+def test_a_teacher_in_a_section_of_the_scripts_is_part_of_training(job):
+    net, optimizer, loader = job
+    for batch in loader:
+        with torch.no_grad(), st.section("teacher"):
+            net(batch)
+        net(batch).backward()
+        optimizer.step()
+    assert outcome() == (6, 2) and list(st.summary().to_dict()["loops"]) == ["train"]
+
+
+@pytest.mark.parametrize(
+    ("style", "batches"), [("section", 5), ("count", 5), ("steps", 6), ("step", 6), ("data", 3)]
+)
+def test_validation_first_with_the_scripts_own_calls_in_it(job, run, style, batches):
+    """Where a call forces a guess, the first batch is lost, and no figure is wrong."""
+    net, _, loader = job
+    held_out = DataLoader(torch.ones(6, 2), 2)
+
+    def each_of(source):
+        iterator = iter(source)
+        for _ in range(len(source)):
+            with st.section("data") if style == "data" else contextlib.nullcontext():
+                batch = next(iterator)
+            if style == "section":
+                spend(run.clock, "copy", 0)
+            elif style == "count":
+                st.count(tokens=len(batch))
+            yield batch
+
+    for epoch in range(2):
+        if epoch or style != "data":
+            with torch.set_grad_enabled(style != "data"):
+                for batch in st.steps(held_out, "eval") if style == "steps" else each_of(held_out):
+                    own = st.step("eval", samples=2) if style == "step" else None
+                    with own or contextlib.nullcontext(), torch.no_grad():
+                        net(batch)
+        train_on(job, each_of(loader))
+    assert (outcome(), outcome("eval")) == ((12, 4), (batches, 2))
+    assert style != "count" or loop()["throughput"]["tokens"]["mean"] == 4
+
+
+@pytest.mark.parametrize("ending", ["runs out", "break", "new loader"])
+def test_the_time_between_two_passes_is_no_step(job, run, ending):
+    for _ in range(2):
+        for index, batch in enumerate(DataLoader(job[2].dataset, 4) if "new" in ending else job[2]):
+            if ending == "break" and index == 5:
+                break
+            train_on(job, [batch])
+        run.clock.advance(60)
+    assert outcome() == (10 if ending == "break" else 12, 4)
+
+
+def test_a_batch_that_validation_fetches_and_never_uses_is_no_work(job):
+    for batch in job[2]:
+        train_on(job, [batch])
+        with torch.no_grad():
+            for index, held_out in enumerate(DataLoader(torch.ones(20, 2), 2)):
+                if index == 2:
+                    break
+                job[0](held_out)
+    assert outcome()[1] == 4 and loop("eval")["steady_steps"] == 12
+    assert loop("eval")["throughput"]["samples"]["mean"] == 2
+
+
+def test_a_trainer_that_is_a_module_is_no_forward_pass(job):
+    class Trainer(nn.Module):
+        def forward(self):
+            train_on(job, job[2])
+
+    Trainer()()
+    assert outcome() == (6, 4) and rows()["train/forward"]["count"] == 6

@@ -75,6 +75,21 @@ def the_class_of_an_iterator():
     return isinstance(iter(DataLoader([1])), torch.utils.data.dataloader._BaseDataLoaderIter)
 
 
+def setting_an_iterators_attribute():
+    iterator = iter(DataLoader(range(8), 2))
+    iterator._sampler_iter = iter([[6, 7]])
+    return next(iterator).tolist()
+
+
+def compiling_a_cast_inside_and_outside_a_module():
+    torch._dynamo.reset()
+    counter = CompileCounter()
+    function = torch.compile(lambda x: x.to(torch.float64) + 1, backend=counter)
+    for call in (function, type("Around", (nn.Module,), {"forward": staticmethod(function)})()):
+        call(torch.ones(2))
+    return counter.frame_count
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -86,6 +101,8 @@ def the_class_of_an_iterator():
         a_symbolic_trace,
         a_fused_encoder_layer,
         the_class_of_an_iterator,
+        setting_an_iterators_attribute,
+        compiling_a_cast_inside_and_outside_a_module,
     ],
 )
 def test_the_result_is_the_same(run, case):

@@ -202,3 +202,32 @@ def test_a_section_after_the_last_marker_is_still_exported(run):
     step, save = run.spans
     assert (save.name, save.parent, loop()["steps"]) == ("save", None, 1)
     assert save.context.trace_id != step.context.trace_id
+
+
+def test_the_step_after_a_marked_validation_keeps_its_time(run, tick):
+    st.mark_step()
+    for _ in range(2):
+        for _ in range(3):
+            tick(1)
+            st.mark_step(samples=8)
+        st.mark_step("eval")
+        tick(5)
+        st.mark_step("eval")
+    st.shutdown()
+    assert (loop()["steps"], loop()["step_s"]["min"], loop()["step_s"]["max"]) == (6, 1, 1)
+    assert (loop("eval")["steps"], loop("eval")["step_s"]["mean"]) == (2, 5)
+
+
+def test_steps_that_keep_ending_with_the_section_around_next_are_explained(warnings_, run):
+    batches = iter(st.steps(range(9)))
+    for _ in range(8):
+        with st.section("get batch"):
+            next(batches)
+    (warning,) = warnings_()
+    assert "Call next() outside it" in warning
+
+
+def test_setting_an_attribute_reaches_the_loader(run):
+    loader = st.steps(torch.utils.data.DataLoader(range(4), 2))
+    loader.collate_fn = sum
+    assert list(loader) == [1, 5]

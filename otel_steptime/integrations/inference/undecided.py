@@ -48,9 +48,12 @@ class Undecided:
             self.repeated |= subject in self.loaders
             self.loaders.add(subject)
             self.fetches += 1
-        self._seen.add((name, grad_enabled()))
+        self.see(name)
         self.phases.append(Noted(recorder, name, at))
         return self.phases[-1]
+
+    def see(self, name: str) -> None:
+        self._seen.add((name, grad_enabled()))
 
     def saw(self, name: str) -> bool:
         return (name, True) in self._seen or (name, False) in self._seen
@@ -58,7 +61,11 @@ class Undecided:
     @property
     def used(self) -> bool:
         """Whether the batches were put to use. No hook shows that for a compiled function."""
-        return self.saw("forward") or self.saw("backward") or ("data", True) not in self._seen
+        return self.saw("forward") or self.saw("backward") or self.fetched_without_gradients
+
+    @property
+    def fetched_without_gradients(self) -> bool:
+        return ("data", True) not in self._seen
 
     @property
     def only_measured(self) -> bool:
