@@ -1,0 +1,94 @@
+"""Scripts put together at random from common habits. Each has the same true figures."""
+
+import contextlib
+import io
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import otel_steptime as st
+from otel_steptime.testing import FakeClock, SimulatedDevice
+from tests.support import loop, spend
+
+HABITS = {
+    "timing": ["host", "events", "sync"],
+    "accumulate": [1, 2],
+    "validate": ["never", "after", "before", "within"],
+    "no_grad": ["around", "inside"],
+    "new_loaders": [False, True],
+    "section": [None, "copy", "forward", "epoch"],
+    "teacher": [False, True],
+    "count": [False, True],
+    "save": [False, True],
+}
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_batch_takes_what_it_takes_however_the_script_is_written(start, seed):
+    rng = random.Random(seed)
+    habit = {name: rng.choice(choices) for name, choices in HABITS.items()}
+    clock = FakeClock()
+    device = None if habit["timing"] == "host" else SimulatedDevice(clock)
+    start(clock=clock, device=device, timing=habit["timing"], exporter=None)
+
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            device.launch(1) if device else clock.advance(1)
+            device and device.synchronize()
+            return super().forward(x).sum()
+
+    def collate(items):
+        clock.advance(1)
+        return torch.stack(items)
+
+    def own(name):
+        return st.section(name) if habit["section"] == name else contextlib.nullcontext()
+
+    def forward(batch, gradients):
+        if habit["section"] == "copy":
+            spend(clock, "copy", 0)
+        if habit["count"]:
+            st.count(tokens=len(batch))
+        if habit["teacher"] and gradients:
+            with torch.no_grad():
+                net(batch)
+        with own("forward"), torch.set_grad_enabled(gradients):
+            return net(batch)
+
+    def validate(when):
+        if habit["validate"] == when:
+            with torch.set_grad_enabled(habit["no_grad"] == "inside"):
+                for batch in loader(held_out):
+                    forward(batch, False)
+
+    def loader(kept):
+        return DataLoader(kept.dataset, 4, collate_fn=collate) if habit["new_loaders"] else kept
+
+    net = Net(2, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    train, held_out = (DataLoader(torch.ones(n, 2), 4, collate_fn=collate) for n in (32, 12))
+    with st.instrument():
+        for _ in range(3):
+            validate("before")
+            with own("epoch"):
+                for index, batch in enumerate(loader(train), 1):
+                    forward(batch, True).backward()
+                    if index % habit["accumulate"] == 0:
+                        optimizer.step()
+                    if index == 4:
+                        validate("within")
+            validate("after")
+            if habit["save"]:
+                torch.save(net.state_dict(), io.BytesIO())
+            clock.advance(30)
+    st.shutdown()
+
+    step_s = (2 + habit["teacher"]) * habit["accumulate"]
+    assert loop()["steps"] == 24 // habit["accumulate"], habit
+    assert (loop()["step_s"]["min"], loop()["step_s"]["max"]) == (step_s, step_s), habit
+    assert loop()["throughput"]["samples"]["mean"] == pytest.approx(4 / (2 + habit["teacher"]))
+    if habit["validate"] != "never":
+        assert loop("eval")["steps"] >= 6, habit  # a wrong guess may cost a pass its first batch
+        assert loop("eval")["throughput"]["samples"]["mean"] == 2, habit
