@@ -1,6 +1,8 @@
 """What automatic instrumentation costs a step, on the demo's model and on 1,000 small modules.
 
-Timed and untimed steps alternate in one process, and the medians of their CPU times are compared.
+Timed and untimed steps alternate in one process, and the medians of their CPU times are compared:
+of whole steps, and of the part outside PyTorch's own forward, backward and update, which is far
+less noisy.
 TraceML cannot be undone, so it gets a process of its own, with its untimed steps first.
 """
 
@@ -26,36 +28,65 @@ import demo
 torch.set_num_threads(1)
 
 
+inside = [0.0]
+
+
+def worked(function):
+    def timed(*args, **kwargs):
+        began = time.process_time()
+        result = function(*args, **kwargs)
+        inside[0] += time.process_time() - began
+        return result
+
+    return timed
+
+
+class SGD(torch.optim.Optimizer):
+    @worked
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.add_(parameter.grad, alpha=0.0)
+
+
+torch.autograd.backward = worked(torch.autograd.backward)  # before anybody else wraps it
+
+
 def job(name):
     if name == "demo":
         model, batch = demo.Model(), torch.randint(256, (demo.BATCH, demo.CONTEXT + 1))
     else:
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(int(name))))
         batch = torch.ones(2, 4)
-    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    model.forward = worked(model.forward)
+    optimizer = SGD(model.parameters(), {})
 
     def steps(count, around=contextlib.nullcontext):
-        times = []
+        """The quickest step, and the mean time of a step outside PyTorch's work."""
+        whole, outside = [], []
         for _ in range(count):
-            began = time.process_time()
+            inside[0], began = 0.0, time.process_time()
             with around():
                 model(batch).sum().backward()
                 optimizer.step()
-            times.append(time.process_time() - began)
-        return times[2:]  # the first holds the search for optimizers
+            whole.append(time.process_time() - began)
+            outside.append(whole[-1] - inside[0])
+        return min(whole[2:]), statistics.fmean(outside[2:])  # the first searches for optimizers
 
     return model, steps
 
 
 def show(label, pairs):
-    base = statistics.median(plain for plain, _ in pairs)
-    extras = sorted(timed - plain for plain, timed in pairs)
-    extra = statistics.median(extras)
-    line = f"{label}: {base * 1e3:.1f} ms a step, {extra * 1e6:+.0f} us ({extra / base:+.1%})"
-    if len(extras) > 1:  # a median's 95% interval lies the root of the count to either side of it
-        edge = len(extras) // 2 - math.isqrt(len(extras))
-        line += f", 95% within {extras[edge] / base:+.1%} to {extras[-1 - edge] / base:+.1%}"
-    print(line)
+    base = statistics.median(plain[0] for plain, _ in pairs)
+    print(f"{label}: {base * 1e3:.1f} ms a step")
+    for index, part in enumerate(("whole steps", "outside PyTorch's work")):
+        extras = sorted(timed[index] - plain[index] for plain, timed in pairs)
+        extra = statistics.median(extras)
+        line = f"  {part}: {extra * 1e6:+.0f} us ({extra / base:+.2%})"
+        if len(extras) > 1:  # a median's 95% interval: the root of the count to either side
+            edge = len(extras) // 2 - math.isqrt(len(extras))
+            line += f", 95% within {extras[edge] / base:+.2%} to {extras[-1 - edge] / base:+.2%}"
+        print(line)
 
 
 def measure_traceml():
@@ -75,19 +106,19 @@ if sys.argv[1:]:
     import traceml_ai
 
     model, steps = job("1000")
-    plain = min(steps(100))
+    plain = steps(100)
     traceml_ai.init(
         aggregator_host="127.0.0.1", aggregator_port=int(sys.argv[1]), on_missing_aggregator="raise"
     )
-    show("TraceML, 1000", [(plain, min(steps(100, lambda: traceml_ai.trace_step(model))))])
+    show("TraceML, 1000", [(plain, steps(100, lambda: traceml_ai.trace_step(model)))])
 else:
     st.setup(print_summary=False)
     for name in ("demo", "10", "1000"):
         _, steps = job(name)
         pairs = []
         for _ in range(100):
-            plain = min(steps(5))
+            plain = steps(5)
             with st.instrument():
-                pairs.append((plain, min(steps(5))))
+                pairs.append((plain, steps(5)))
         show(f"ours, {name}", pairs)
     measure_traceml()

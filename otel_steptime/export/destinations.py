@@ -70,7 +70,11 @@ class ExporterDestination:
         if taken:
             self._reasons.clear()
         self._collector.spans = []
-        return len(spans) * taken, unsampled
+        sent = len(spans) * taken
+        if not taken:  # the exporter's caught exceptions hold these in cycles, for a long time
+            spans.clear()
+            parcels.clear()
+        return sent, unsampled
 
     def trouble(self) -> str:
         return next(iter(self._reasons[:1]), _NO_ANSWER)

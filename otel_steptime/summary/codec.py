@@ -45,6 +45,8 @@ def _loader(kind: Any) -> Loader:
     if origin in (types.UnionType, typing.Union):
         present = _loader(arguments[0])
         return lambda data: None if data is None else present(data)
+    if kind == dict[int, list[int]]:  # a sketch's buckets, which are most of what ranks send
+        return lambda data: {int(key): [int(a), int(b)] for key, (a, b) in data.items()}
     if origin in (dict, Mapping):
         key, item = _loader(arguments[0]), _loader(arguments[1])
         return lambda data: {key(name): item(each) for name, each in data.items()}

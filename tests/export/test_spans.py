@@ -1,9 +1,11 @@
 import contextlib
+import sys
+import weakref
 
 import pytest
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_steptime as st
@@ -115,3 +117,15 @@ def test_the_sampler_affects_the_export_and_never_the_summary(monkeypatch, start
         pass
     assert traced_steps(run) == [] and loop()["steps"] == 5
     assert (export()["sent"], export()["dropped"], export()["not_traced"]) == (0, 0, 10)
+
+
+def test_a_failed_batch_is_freed_though_the_exporter_keeps_its_frames(start, warnings_):
+    class Remembers(SpanExporter):
+        def export(self, spans):
+            self.frame, self.span = sys._getframe(), weakref.ref(spans[0])
+            return SpanExportResult.FAILURE
+
+    exporter = Remembers()
+    spend(start(exporter=exporter).clock, "a", 1)
+    st.shutdown()
+    assert exporter.span() is None and len(warnings_()) == 1
