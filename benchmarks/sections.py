@@ -16,11 +16,11 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 
 import otel_steptime as st
 
-ROUNDS = 9
+ROUNDS = 40
 CONTENDERS = {}
 
 
-def contender(name, count=50_000):
+def contender(name, count=20_000):
     """A generator: set-up, `yield`, then the part that is timed."""
     return lambda function: CONTENDERS.setdefault(name, (function, count))
 
@@ -86,7 +86,7 @@ def disabled(count):
     del os.environ["STEPTIME_DISABLED"]
 
 
-@contender("ours, a step with its fetch", 10_000)
+@contender("ours, a step with its fetch", 2000)
 def steps(count):
     st.setup(print_summary=False, timing="host")
     yield
@@ -95,7 +95,7 @@ def steps(count):
     st.shutdown()
 
 
-@contender("SDK span", 5000)
+@contender("SDK span", 2000)
 def sdk(count):
     provider = TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(Discard(), max_queue_size=count))
@@ -140,7 +140,7 @@ def torchtnt(count):
             pass
 
 
-@contender("TraceML region", 10_000)
+@contender("TraceML region", 6000)
 def traceml(count):
     import traceml_ai
     from traceml_ai.utils.timing import timed_region
