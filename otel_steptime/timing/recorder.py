@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -56,8 +56,8 @@ class Observer(Protocol):
 
     def left(self, section: Section) -> None: ...
 
-    def counting(self) -> None:
-        """The job is about to add work to the open step."""
+    def counting(self, counts: Mapping[str, Any]) -> bool:
+        """Whether it keeps this work, for a step that it has yet to begin."""
 
 
 class LoopState:

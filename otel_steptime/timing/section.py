@@ -26,6 +26,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound="Section")
 
 _ENDING = guard("ending a section")
+_OBSERVING = guard("the automatic instrumentation")
 
 
 def section(
@@ -187,7 +188,8 @@ class Section(LazySpan):
             return again
         self._claimed = True
         for observer in recorder.observers:
-            observer.entering(self)
+            with _OBSERVING:
+                observer.entering(self)
         notes = self.notes = self.notes or Notes()
         notes.pause = bool(self._pause)
         self._recorder = recorder
@@ -235,7 +237,8 @@ class Section(LazySpan):
             if inside is not None:
                 attach(self.outer)
         for observer in recorder.observers:
-            observer.left(self)
+            with _OBSERVING:
+                observer.left(self)
         forgotten = inside and [leftover for leftover in inside if leftover._needs_stop()]
         if forgotten and error is None and self._needs_stop():
             warn(

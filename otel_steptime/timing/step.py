@@ -42,8 +42,8 @@ def count(**counts: Any) -> None:
     """Add work to the open step. A one-element tensor is read without stalling the device."""
     if compiling() or (recorder := current.get()) is None:
         return
-    for observer in recorder.observers:
-        observer.counting()
+    if any(observer.counting(counts) for observer in recorder.observers):
+        return
     for open_step in open_steps(recorder):
         open_step.add_counts(counts)
         return

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import random
+import threading
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import otel_steptime as st
 from otel_steptime.testing import FakeClock, SimulatedDevice
-from tests.support import loop, spend
+from tests.support import loop, parts, spend
 
 HABITS = {
     "timing": ["host", "events", "sync"],
@@ -18,14 +19,14 @@ HABITS = {
     "validate": ["never", "after", "before", "within"],
     "no_grad": ["around", "inside"],
     "new_loaders": [False, True],
-    "section": [None, "copy", "forward", "epoch"],
+    "section": [None, "copy", "forward", "epoch", "in module", "in dataset", "in thread"],
     "teacher": [False, True],
-    "count": [False, True],
+    "count": [None, "in loop", "in module"],
     "save": [False, True],
 }
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(100))
 def test_a_batch_takes_what_it_takes_however_the_script_is_written(start, seed):
     rng = random.Random(seed)
     habit = {name: rng.choice(choices) for name, choices in HABITS.items()}
@@ -35,12 +36,16 @@ def test_a_batch_takes_what_it_takes_however_the_script_is_written(start, seed):
 
     class Net(torch.nn.Linear):
         def forward(self, x):
-            device.launch(1) if device else clock.advance(1)
-            device and device.synchronize()
+            with own("in module"):
+                device.launch(1) if device else clock.advance(1)
+                device and device.synchronize()
+            if habit["count"] == "in module":
+                st.count(tokens=len(x))
             return super().forward(x).sum()
 
     def collate(items):
-        clock.advance(1)
+        with own("in dataset"):
+            clock.advance(1)
         return torch.stack(items)
 
     def own(name):
@@ -49,7 +54,11 @@ def test_a_batch_takes_what_it_takes_however_the_script_is_written(start, seed):
     def forward(batch, gradients):
         if habit["section"] == "copy":
             spend(clock, "copy", 0)
-        if habit["count"]:
+        if habit["section"] == "in thread":
+            thread = threading.Thread(target=spend, args=(clock, "data", 0))
+            thread.start()
+            thread.join()
+        if habit["count"] == "in loop":
             st.count(tokens=len(batch))
         if habit["teacher"] and gradients:
             with torch.no_grad():
@@ -89,6 +98,12 @@ def test_a_batch_takes_what_it_takes_however_the_script_is_written(start, seed):
     assert loop()["steps"] == 24 // habit["accumulate"], habit
     assert (loop()["step_s"]["min"], loop()["step_s"]["max"]) == (step_s, step_s), habit
     assert loop()["throughput"]["samples"]["mean"] == pytest.approx(4 / (2 + habit["teacher"]))
+    assert max(parts(loop()).values()) <= step_s and loop()["other_s"] == 0, habit
+    if habit["count"]:
+        tokens = 4 * (1 + (habit["teacher"] and habit["count"] == "in module"))
+        rate = loop()["throughput"]["tokens"]
+        assert rate["min"] == rate["max"] == pytest.approx(tokens / (2 + habit["teacher"])), habit
+    assert "train/in module" not in parts(loop()) and "train/in dataset" not in parts(loop())
     if habit["validate"] != "never":
         assert loop("eval")["steps"] >= 6, habit  # a wrong guess may cost a pass its first batch
         assert loop("eval")["throughput"]["samples"]["mean"] == 2, habit

@@ -6,6 +6,8 @@ is, its phases wait, and become sections afterwards.
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Mapping
 from typing import Any
 
 from otel_steptime.integrations.driver import Driver, Phase, is_ours
@@ -28,6 +30,7 @@ class InferredSteps(Driver):
     def __init__(self) -> None:
         self.seen: set[str] = set()
         self._recorder: Recorder | None = None
+        self._thread = threading.get_ident()
         self._sorter = Sorter()
         self._eval = Validation(self._sorter.left)
         self._own_step: Step | None = None  # the script's, which ours give way to
@@ -35,7 +38,8 @@ class InferredSteps(Driver):
 
     @property
     def _inferring(self) -> bool:
-        return self._recorder is not None and self._own_step is None
+        watched = self._recorder is not None and threading.get_ident() == self._thread
+        return watched and self._own_step is None
 
     def attach(self, recorder: Recorder, name: str) -> None:
         if recorder is not self._recorder:
@@ -44,6 +48,7 @@ class InferredSteps(Driver):
             recorder.observe((*recorder.observers, self))
             own = [step for step in open_steps(recorder) if not is_ours(step)]
             self._own_step = own[-1] if own else None
+        self._thread = threading.get_ident()
         self.seen.add(name)
         self._sorter.see(name)
         if name in ("forward", "backward"):
@@ -111,13 +116,13 @@ class InferredSteps(Driver):
         if verdict == "eval":
             self._eval.replay(waiting)
             return
-        happened = [each for each in waiting.phases if each.ended]
+        happened = [each for each in waiting.phases if each.happened]
         if verdict == "train" and happened:
             self._train.open_for_batch(happened[0].began)
             self._train.working |= waiting.used
         for each in happened:
             each.replay()
-            if verdict == "train" and each.name == "data":
+            if verdict == "train" and each.name == "data" and not each.running:
                 self._train.add_samples(each.samples)
 
     def fetched(self, loader: Any, batch: Any) -> None:
@@ -156,11 +161,9 @@ class InferredSteps(Driver):
             return
         if isinstance(section, Step):
             self._give_way_to(section)
-        elif (waiting := self._sorter.waiting.phases) and waiting[-1].running:
-            pass  # it is inside a phase, such as the dataset's own
         elif section.name in ("backward", "optimizer"):  # ours then never begin
             self._before_learning()
-        elif waiting:
+        elif self._sorter.waiting.phases:
             self._decide(self._sorter.guess())
         elif section.name == "data":
             self._before_own_fetch()
@@ -192,9 +195,11 @@ class InferredSteps(Driver):
         elif self._inferring and not is_ours(section):
             self._train.left(section)
 
-    def counting(self) -> None:
-        if self._inferring and self._sorter.waiting.phases:
-            self._decide(self._sorter.guess())
+    def counting(self, counts: Mapping[str, Any]) -> bool:
+        waiting = self._sorter.waiting.phases if self._inferring else []
+        if waiting:
+            waiting[-1].counts.append(counts)
+        return bool(waiting)
 
     def close(self) -> None:
         recorder = self._recorder

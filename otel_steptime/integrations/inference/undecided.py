@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from otel_steptime.integrations.driver import Phase
 from otel_steptime.timing.device import Boundary
 from otel_steptime.timing.recorder import Recorder
+from otel_steptime.timing.step import open_steps
 
 _MAX_PHASES = 1000
 
@@ -24,15 +26,29 @@ class Noted(Phase):
         self.ended: Boundary | None = None  # None for good, where the loader was empty
         self.running = True
         self.samples: int | None = None
+        self.counts: list[Mapping[str, Any]] = []  # the script's, during and after it
         self._recorder = recorder
+        self._live: Phase | None = None
+
+    @property
+    def happened(self) -> bool:
+        return self.running or self.ended is not None
 
     def end(self, error: BaseException | None = None, at: Boundary | None = None) -> None:
         self.running = False
-        if not isinstance(error, StopIteration):
+        if self._live is not None:
+            self._live.end(error, at)
+        elif not isinstance(error, StopIteration):
             self.ended = self._recorder.end_boundary(self.began)
 
     def replay(self) -> None:
-        Phase(self.name, self.began).end(at=self.ended)
+        """Make it a section. One that still runs goes on as such."""
+        self._live = Phase(self.name, self.began)
+        if not self.running:
+            self._live.end(at=self.ended)
+        if step := next(open_steps(self._recorder), None):
+            for counts in self.counts:
+                step.add_counts(counts)
 
 
 class Undecided:

@@ -34,9 +34,10 @@ class Validation(Loop):
         for each in waiting.phases:
             if each.name == "data":
                 self.complete(each.began)
-            if each.ended:
+            if each.happened:
                 if each.name == "data":
                     self.open(each.began)
+                if each.name == "data" and not each.running:
                     self.add_samples(next(iter(waiting.loaders), None), each.samples)
                 each.replay()
 
