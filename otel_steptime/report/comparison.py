@@ -31,22 +31,21 @@ class _Figure:
 
 def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
     """None where A's main loop does not have steady steps in both."""
-    blocks, regressions, doubts = [], [], []
+    blocks, regressions, doubts = {}, [], []
     for name, before in a.loops.items():
         after = b.loops.get(name)
         if after is not None and before.step_s.mean and after.step_s.mean:
             table, worse, unsure = _loop(before, after, fail_above)
             counts = f"{before.steady_steps:,} and {after.steady_steps:,} steady steps"
-            blocks.append(Block(f"Loop {name}", counts, [table]))
+            blocks[name] = Block(f"Loop {name}", counts, [table])
             regressions += [f"{name} {figure}" for figure in worse]
             doubts += [f"{name} {figure}" for figure in unsure]
-    titles = {block.title for block in blocks}
-    if not blocks or (a.run.main_loop and f"Loop {a.run.main_loop}" not in titles):
+    if not blocks or (a.run.main_loop and a.run.main_loop not in blocks):
         return None
     notes = [
         f"Loop {name} does not have steady steps in both runs."
         for name in {**a.loops, **b.loops}
-        if f"Loop {name}" not in titles
+        if name not in blocks
     ]
     if a.run.timing != b.run.timing:
         notes.append(f"A was timed by {a.run.timing!r} and B by {b.run.timing!r}.")
@@ -56,7 +55,7 @@ def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
         notes.append(f"Worse by over {limit}, but too noisy to tell: {', '.join(doubts)}.")
     verdict = f"Regression above {limit}: {', '.join(regressions)}."
     notes.append(verdict if regressions else f"No regression above {limit}.")
-    return Comparison([*blocks, Block(notes=notes)], regressions)
+    return Comparison([*blocks.values(), Block(notes=notes)], regressions)
 
 
 def _loop(before: Loop, after: Loop, fail_above: float) -> tuple[Table, list[str], list[str]]:

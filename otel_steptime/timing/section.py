@@ -131,7 +131,7 @@ class Section(LazySpan):
                 if len(ended) >= BATCH:
                     recorder.drain()
                 return
-        (self if self._again is None else self._running_copy()).finish(error)
+        self._running_copy().finish(error)
 
     def start(self: S) -> S:
         """Begin timing, for code that cannot use `with`."""
@@ -178,7 +178,7 @@ class Section(LazySpan):
 
     def begin(self: S, at: Boundary | None = None) -> S:
         """Begin now, or at a boundary taken earlier. Returns the section that runs."""
-        recorder = current.recorder or current.start()
+        recorder = current.get()
         if recorder is None:
             return self
         if self._claimed:
@@ -190,7 +190,7 @@ class Section(LazySpan):
         for observer in recorder.observers:
             with _OBSERVING:
                 observer.entering(self)
-        notes = self.notes = self.notes or Notes()
+        notes = self.noted()
         notes.pause = bool(self._pause)
         self._recorder = recorder
         outer = self._place(recorder, notes)
@@ -215,7 +215,7 @@ class Section(LazySpan):
         parent: Any = outer.get(recorder.key)
         self.parent = parent or recorder.root
         self.node = recorder.tree.child(self.parent.node, self.name, self._category)
-        self.trace = parent and (parent.trace or parent.traced())
+        self.trace = parent.traced() if parent else None
         return outer
 
     def _first_boundary(self, recorder: Recorder) -> Boundary:
@@ -275,7 +275,7 @@ class Section(LazySpan):
     def _close(self, recorder: Recorder, error: BaseException | None, at: Boundary | None) -> None:
         if not recorder.open.pop(self, False):  # whoever takes it out of `open` ends it
             return
-        notes = self.notes or self.noted()
+        notes = self.noted()
         try:
             if at is None and recorder.device_in_use():
                 at = recorder.end_boundary(notes.began)

@@ -161,7 +161,7 @@ class Step(Section):
     def _conclude(self, notes: Notes, error: BaseException | None) -> None:
         facts = self.facts
         facts.gc_ns += notes.gc_ns
-        if (around := self.parent.trace) and (outer := around.step):
+        if outer := self.parent.enclosing_step:
             outer.inner_ended_ns = self.end_ns or 0
             outer.saw_error |= isinstance(error, Exception)
         if isinstance(error, Exception):

@@ -79,8 +79,7 @@ class InferredSteps(Driver):
         sorter = self._sorter
         self._test_guess()
         self._decide(sorter.at_fetch(loader))
-        self._eval.end()
-        self._eval.batch_used = False
+        self._eval.before_fetch()
         if training := sorter.is_training(loader):
             self._train.open_for_batch(at, restarted=loader in sorter.left)
         sorter.left.discard(loader)
@@ -181,8 +180,7 @@ class InferredSteps(Driver):
 
     def _before_own_fetch(self) -> None:
         """The script's section begins before any loader is known: only gradients can tell."""
-        self._eval.end()
-        self._eval.batch_used = False
+        self._eval.before_fetch()
         if grad_enabled() or not self._trains_on_gradient_fetches:
             self._trains_on_gradient_fetches = grad_enabled()
             self._train.open_for_batch()

@@ -23,6 +23,10 @@ class Validation(Loop):
     def loader(self) -> Any:
         return self._loader() if self._loader else None
 
+    def before_fetch(self) -> None:
+        self.end()
+        self.batch_used = False
+
     def add_samples(self, loader: Any, size: int | None) -> None:
         self._loader = None if loader is None else weakref.ref(loader)
         if self.step:
