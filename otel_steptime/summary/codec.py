@@ -18,65 +18,78 @@ class MalformedError(ValueError):
     """The data does not have the shape of the class."""
 
 
-def dump(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {field.name: dump(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {str(key): dump(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [item if type(item) is int else dump(item) for item in value]
-    return value
+class Codec:
+    """`schema` gives each class's keys, apart by spaces. Without one, its fields are its keys.
 
+    A key is required, unless it ends in "?": files from before that key take the field's default.
+    """
 
-def load(kind: type[T], data: Any) -> T:
-    """Unknown keys are ignored, so that a later release may add some."""
-    try:
-        result: T = _loader(kind)(data)  # type: ignore[arg-type]
-    except (TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise MalformedError(str(error)) from None
-    return result
+    def __init__(self, schema: Mapping[type, str] | None = None) -> None:
+        self._schema = schema
+        self._keys: Callable[[Any], dict[str, bool]] = functools.cache(self._find_keys)
+        self._loader: Callable[[Any], Loader] = functools.cache(self._make_loader)
 
+    def _find_keys(self, kind: Any) -> dict[str, bool]:
+        """Each key, and whether it is required."""
+        if self._schema is not None:
+            return {key.rstrip("?"): key[-1] != "?" for key in self._schema[kind].split()}
+        return {
+            field.name: field.default is field.default_factory is dataclasses.MISSING
+            for field in dataclasses.fields(kind)
+        }
 
-@functools.cache
-def _loader(kind: Any) -> Loader:
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if dataclasses.is_dataclass(kind):
-        return _dataclass_loader(kind)
-    if origin in (types.UnionType, typing.Union):
-        present = _loader(arguments[0])
-        return lambda data: None if data is None else present(data)
-    if kind == dict[int, list[int]]:  # a sketch's buckets, which are most of what ranks send
-        return lambda data: {int(key): [int(a), int(b)] for key, (a, b) in data.items()}
-    if origin in (dict, Mapping):
-        key, item = _loader(arguments[0]), _loader(arguments[1])
-        return lambda data: {key(name): item(each) for name, each in data.items()}
-    if origin is tuple and arguments[-1] is not ...:
-        items = [_loader(argument) for argument in arguments]
-        return lambda data: tuple([f(each) for f, each in zip(items, data, strict=True)])
-    if origin in (list, tuple):
-        item = _loader(arguments[0])
-        return lambda data: origin(map(item, _exactly(list, data)))
-    if kind in (str, bool):
-        return functools.partial(_exactly, kind)
-    if kind is int:
-        return int
-    return _finite if kind is float else lambda data: data
+    def dump(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [item if type(item) is int else self.dump(item) for item in value]
+        if isinstance(value, Mapping):
+            return {str(key): self.dump(item) for key, item in value.items()}
+        if dataclasses.is_dataclass(value):
+            return {key: self.dump(getattr(value, key)) for key in self._keys(type(value))}
+        return value
 
+    def load(self, kind: type[T], data: Any) -> T:
+        """Unknown keys are ignored, so that a later release may add some."""
+        try:
+            result: T = self._loader(kind)(data)
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise MalformedError(str(error)) from None
+        return result
 
-def _dataclass_loader(kind: Any) -> Loader:
-    fields = {name: _loader(hint) for name, hint in typing.get_type_hints(kind).items()}
-    required = [
-        field.name
-        for field in dataclasses.fields(kind)
-        if field.default is field.default_factory is dataclasses.MISSING
-    ]
+    def _make_loader(self, kind: Any) -> Loader:
+        origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+        if dataclasses.is_dataclass(kind):
+            return self._dataclass_loader(kind)
+        if origin in (types.UnionType, typing.Union):
+            present = self._loader(arguments[0])
+            return lambda data: None if data is None else present(data)
+        if kind == dict[int, tuple[int, int]]:  # a sketch's buckets: most of what ranks send
+            return lambda data: {int(key): (int(a), int(b)) for key, (a, b) in data.items()}
+        if origin in (dict, Mapping):
+            key, item = self._loader(arguments[0]), self._loader(arguments[1])
+            return lambda data: {key(name): item(each) for name, each in data.items()}
+        if origin is tuple and arguments[-1] is not ...:
+            items = [self._loader(argument) for argument in arguments]
+            return lambda data: tuple([f(each) for f, each in zip(items, data, strict=True)])
+        if origin in (list, tuple):
+            item = self._loader(arguments[0])
+            return lambda data: origin(map(item, _exactly(list, data)))
+        if kind in (str, bool):
+            return functools.partial(_exactly, kind)
+        if kind is int:
+            return int
+        return _finite if kind is float else lambda data: data
 
-    def load_fields(data: Any) -> Any:
-        if missing := [name for name in required if name not in _exactly(dict, data)]:
-            raise ValueError(f"the key {missing[0]!r} is missing")
-        return kind(**{name: fields[name](item) for name, item in data.items() if name in fields})
+    def _dataclass_loader(self, kind: Any) -> Loader:
+        keys, hints = self._keys(kind), typing.get_type_hints(kind)
+        loaders = {key: self._loader(hints[key]) for key in keys}
+        required = [key for key in keys if keys[key]]
 
-    return load_fields
+        def load_fields(data: Any) -> Any:
+            if missing := [key for key in required if key not in _exactly(dict, data)]:
+                raise ValueError(f"the key {missing[0]!r} is missing")
+            return kind(**{key: loaders[key](item) for key, item in data.items() if key in keys})
+
+        return load_fields
 
 
 def _exactly(kind: type, data: Any) -> Any:

@@ -22,7 +22,7 @@ class Distribution:
     squares: float = 0.0
     min: int = 0
     max: int = 0
-    buckets: dict[int, list[int]] = field(default_factory=dict)  # index: [count, total]
+    buckets: dict[int, tuple[int, int]] = field(default_factory=dict)  # index: count, total
 
     def extend(self, values: list[int]) -> None:
         """Add nanosecond values. Sorts `values` in place."""
@@ -53,12 +53,8 @@ class Distribution:
         self.total += total
 
     def _fill(self, index: int, count: int, total: int) -> None:
-        bucket = self.buckets.get(index)
-        if bucket is None:
-            self.buckets[index] = [count, total]
-        else:
-            bucket[0] += count
-            bucket[1] += total
+        had_count, had_total = self.buckets.get(index, (0, 0))
+        self.buckets[index] = had_count + count, had_total + total
 
     @property
     def mean(self) -> float:

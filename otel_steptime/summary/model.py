@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from otel_steptime.summary import codec
+from otel_steptime.summary.codec import Codec, MalformedError
 from otel_steptime.summary.totals import Choice, Export, Path
 
 SCHEMA = 1
+_CODEC = Codec()  # these classes are the schema of summary.json
 
 
 @dataclass(frozen=True)
@@ -177,8 +178,8 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `summary.json`."""
-        data: dict[str, Any] = {"schema": SCHEMA, **codec.dump(self)}
-        data["export"] = data["export"] or dict.fromkeys(codec.dump(Export()))
+        data: dict[str, Any] = {"schema": SCHEMA, **_CODEC.dump(self)}
+        data["export"] = data["export"] or dict.fromkeys(_CODEC.dump(Export()))
         for finding in data["findings"]:
             finding.update(finding.pop("facts"))
         if not self.ranks:
@@ -211,13 +212,13 @@ def summary_from_dict(data: dict[str, Any]) -> Summary:
             else item
             for item in data["findings"]
         ]
-    summary = codec.load(Summary, data)
+    summary = _CODEC.load(Summary, data)
     loops = summary.loops.values()
     paths = [row.path for row in summary.sections]
     paths += [part.path for loop in loops for part in loop.sections]
     paths += [block.path for loop in loops for step in loop.slowest for block in step.timeline]
     if not all(paths):
-        raise codec.MalformedError("a section's path is empty")
+        raise MalformedError("a section's path is empty")
     if summary.run.main_loop not in (None, *summary.loops):
-        raise codec.MalformedError("its main loop is not among its loops")
+        raise MalformedError("its main loop is not among its loops")
     return summary

@@ -1,13 +1,18 @@
 """What a release promises. A change here breaks somebody's program or saved run."""
 
 import ast
+import dataclasses
 import inspect
 import json
+import shutil
 from pathlib import Path
+
+import pytest
 
 import otel_steptime as st
 from otel_steptime import attributes, testing
 from otel_steptime.cli.inputs import load_summary
+from otel_steptime.summary.saved import SCHEMA, totals_from_json, totals_to_json
 from tests.support import ROOT
 
 SAVED = Path(__file__).with_name("format-1")
@@ -53,6 +58,33 @@ def test_a_saved_run_opens_whole_and_the_summary_keeps_its_keys(tmp_path):
     (tmp_path / "run.json").write_bytes((SAVED / "run.json").read_bytes())
     assert contains(load_summary(tmp_path).to_dict()["sections"], saved["sections"])
     assert load_summary(SAVED / "rank-1.spans.jsonl").to_dict()["loops"]["train"]["steps"] == 6
+
+
+@pytest.mark.parametrize("left_out", ["summary.json", "rank-*"])
+def test_every_saved_figure_comes_back_from_the_summary_or_the_totals_alone(tmp_path, left_out):
+    shutil.copytree(SAVED, tmp_path / "run", ignore=shutil.ignore_patterns(left_out))
+    saved = json.loads((SAVED / "summary.json").read_text())
+    assert saved["loops"]["train"]["throughput"]["samples"]["mean"] > 0
+    for finding in saved["findings"]:
+        del finding["message"]  # its words may change
+    assert contains(load_summary(tmp_path / "run").to_dict(), saved)
+
+
+def test_saved_totals_are_written_back_with_every_key_and_value():
+    for file in SAVED.glob("*.totals.json"):
+        text = file.read_text()
+        assert contains(json.loads(totals_to_json(totals_from_json(text))), json.loads(text))
+
+
+def test_the_schema_lists_each_field_of_the_totals():
+    for kind, keys in SCHEMA.items():
+        assert keys.replace("?", "").split() == [field.name for field in dataclasses.fields(kind)]
+
+
+def test_totals_that_lack_a_figure_are_refused_and_not_read_as_zero():
+    text = (SAVED / "rank-0.totals.json").read_text().replace('"steady_work"', '"renamed"')
+    with pytest.raises(ValueError, match="'steady_work' is missing"):
+        totals_from_json(text)
 
 
 # Each may import only those before it.
