@@ -11,6 +11,8 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
+import released
+
 RECEIVER = """
 from http.server import BaseHTTPRequestHandler, HTTPServer
 class Handler(BaseHTTPRequestHandler):
@@ -27,7 +29,7 @@ STEPS, SETTLED, WORK_S, ROUNDS = 2100, 600, 0.002, 3
 
 def pace(contender, endpoint):
     """CPU time beyond the work's own, over the work's: in all, and once the export has settled."""
-    import torch  # noqa: F401
+    import torch
     from bare import Bare
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.trace import TracerProvider
@@ -37,7 +39,9 @@ def pace(contender, endpoint):
 
     step = section = lambda name: nullcontext()
     finish = int
-    if contender == "ours":
+    if contender.endswith("events"):
+        torch.empty(1, device="cuda")
+    if contender.startswith(("ours", "released")):
         st.setup(endpoint=endpoint, print_summary=False)
         step, section, finish = st.step, st.section, st.shutdown
     elif contender == "bare":
@@ -61,6 +65,8 @@ def pace(contender, endpoint):
                     worked += time.thread_time() - start
     later = (time.process_time() - settled) / (worked - worked_early) - 1
     finish()
+    timing = st.summary().to_dict()["run"]["timing"]
+    assert (timing == "events") == contender.endswith("events")
     return (time.process_time() - began) / worked - 1, later
 
 
@@ -79,9 +85,8 @@ def memory(endpoint):
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
-def in_child(*arguments):
-    done = subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True)
-    return json.loads(done.stdout)
+def in_child(*arguments, env=None):
+    return json.loads(subprocess.check_output([sys.executable, *arguments], env=env))
 
 
 def exit_seconds(kind, answer):
@@ -110,23 +115,38 @@ def show_exits():
         print(f"exit, {kind.__name__}: {times}")
 
 
+def show_paces(endpoint):
+    names = ["none", "bare", "SDK", "released", "ours"]
+    if in_child("-c", "import torch; print(int(torch.cuda.is_available()))"):
+        names += ["released, events", "ours, events"]
+    else:
+        print("events mode: not measured, since there is no CUDA device")
+    with released.environment() as old:
+        rounds = [
+            {
+                name: in_child(__file__, "pace", name, endpoint, env=old if "rel" in name else None)
+                for name in names
+            }
+            for _ in range(ROUNDS)
+        ]
+    for index, part in enumerate(("whole run", f"after step {SETTLED}")):
+        medians = {}
+        for name in names[1:]:
+            costs = sorted(each[name][index] - each["none"][index] for each in rounds)
+            medians[name] = statistics.median(costs)
+            print(f"10 ms steps of five sections, {name}, {part}:", *(f"{c:+.2%}" for c in costs))
+        for pair in (("ours", "SDK"), ("ours", "released"), ("ours, events", "released, events")):
+            if pair[0] in medians:
+                print(f"  {pair[0]} / {pair[1]}: {medians[pair[0]] / medians[pair[1]]:.2f}")
+
+
 def main():
     with subprocess.Popen([sys.executable, "-c", RECEIVER], stdout=subprocess.PIPE) as receiver:
         endpoint = f"http://127.0.0.1:{int(receiver.stdout.readline())}"
         try:
-            rounds = [
-                {
-                    n: in_child(__file__, "pace", n, endpoint)
-                    for n in ("none", "bare", "ours", "SDK")
-                }
-                for _ in range(ROUNDS)
-            ]
+            show_paces(endpoint)
         finally:
             receiver.terminate()
-    for name in ("bare", "ours", "SDK"):
-        for index, part in enumerate(("whole run", f"after step {SETTLED}")):
-            costs = sorted(each[name][index] - each["none"][index] for each in rounds)
-            print(f"10 ms steps of five sections, {name}, {part}:", *(f"{c:+.2%}" for c in costs))
     for name, target in (("no export", ""), ("collector dead", endpoint)):
         print(f"memory growth, {name}: {in_child(__file__, 'memory', target):.1f} MB")
     timed = "import time; t = time.process_time(); {}; print(time.process_time() - t)"

@@ -9,58 +9,52 @@ if TYPE_CHECKING:
     from otel_steptime.integrations.cost_model import fastest as fastest
     from otel_steptime.integrations.timers import MultiTimer as MultiTimer
     from otel_steptime.integrations.timers import Timer as Timer
-    from otel_steptime.lifecycle import Run as Run
-    from otel_steptime.lifecycle import setup as setup
-    from otel_steptime.lifecycle import shutdown as shutdown
-    from otel_steptime.lifecycle import step_info as step_info
-    from otel_steptime.lifecycle import summary as summary
-    from otel_steptime.live.hooks import Hook as Hook
-    from otel_steptime.live.hooks import StepFigures as StepFigures
-    from otel_steptime.summary.model import Summary as Summary
-    from otel_steptime.summary.processor import SummaryProcessor as SummaryProcessor
-    from otel_steptime.timing.loops import fetches as fetches
-    from otel_steptime.timing.loops import mark_step as mark_step
-    from otel_steptime.timing.loops import steps as steps
-    from otel_steptime.timing.section import section as section
-    from otel_steptime.timing.step import count as count
-    from otel_steptime.timing.step import step as step
+    from otel_steptime.record.loops import fetches as fetches
+    from otel_steptime.record.loops import mark_step as mark_step
+    from otel_steptime.record.loops import steps as steps
+    from otel_steptime.record.section import section as section
+    from otel_steptime.record.step import count as count
+    from otel_steptime.record.step import step as step
+    from otel_steptime.run import Run as Run
+    from otel_steptime.run import setup as setup
+    from otel_steptime.run import shutdown as shutdown
+    from otel_steptime.run import step_info as step_info
+    from otel_steptime.run import summary as summary
+    from otel_steptime.sinks.hooks import Hook as Hook
+    from otel_steptime.sinks.hooks import StepFigures as StepFigures
+    from otel_steptime.stats.model import Summary as Summary
+    from otel_steptime.stats.processor import SummaryProcessor as SummaryProcessor
 del TYPE_CHECKING
 
 # A name is imported at its first use, so that a library which only may time pays nothing.
 _HOMES = {
-    "Hook": "live.hooks",
+    "Hook": "sinks.hooks",
     "MultiTimer": "integrations.timers",
-    "Run": "lifecycle",
-    "StepFigures": "live.hooks",
-    "Summary": "summary.model",
-    "SummaryProcessor": "summary.processor",
+    "Run": "run",
+    "StepFigures": "sinks.hooks",
+    "Summary": "stats.model",
+    "SummaryProcessor": "stats.processor",
     "Timer": "integrations.timers",
     "compile_backend": "integrations.compile_log",
-    "count": "timing.step",
+    "count": "record.step",
     "fastest": "integrations.cost_model",
-    "fetches": "timing.loops",
+    "fetches": "record.loops",
     "instrument": "integrations.auto",
-    "mark_step": "timing.loops",
-    "section": "timing.section",
-    "setup": "lifecycle",
-    "shutdown": "lifecycle",
-    "step": "timing.step",
-    "step_info": "lifecycle",
-    "steps": "timing.loops",
-    "summary": "lifecycle",
+    "mark_step": "record.loops",
+    "section": "record.section",
+    "setup": "run",
+    "shutdown": "run",
+    "step": "record.step",
+    "step_info": "run",
+    "steps": "record.loops",
+    "summary": "run",
 }
 __all__ = list(_HOMES)
-
-# `summary` is a function, and also a subpackage. Python binds a subpackage's name only at its
-# first import, so get that over with.
-_import(f"{__name__}.summary")
-del globals()["summary"]
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _import(f"{__name__}.lifecycle")  # which lets the first section start a run
     value = globals()[name] = getattr(_import(f"{__name__}.{_HOMES[name]}"), name)
     return value
 

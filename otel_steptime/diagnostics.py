@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
+import time
 from collections.abc import Callable
 from types import TracebackType
+
+from otel_steptime.process import is_on, process
 
 logger = logging.getLogger("otel_steptime")
 
 _MAX_WARNINGS = 200
-_warned: set[object] = set()
-_deferred: list[StrictError] = []
+_WORK_S, _REST_S = 0.0002, 0.001
 
 
 class StrictError(RuntimeError):
@@ -22,16 +23,25 @@ class StrictError(RuntimeError):
 class OwnThread(threading.Thread):
     """A thread of ours. It never keeps the process alive, and never calls CUDA."""
 
-    def __init__(self, job: str, target: Callable[[], object]) -> None:
+    def __init__(
+        self, job: str, target: Callable[[], object], hurried: threading.Event | None = None
+    ) -> None:
+        """With `hurried`, it rests at each `give_way` until that is set."""
         super().__init__(name=f"steptime-{job}", target=target, daemon=True)
+        self.hurried = hurried
+        self.rest_at = 0.0
 
 
 def on_own_thread() -> bool:
     return isinstance(threading.current_thread(), OwnThread)
 
 
-def is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes", "on")
+def give_way() -> None:
+    """Call it often in long work. A busy thread costs the job 5 ms whenever that needs the GIL."""
+    thread = threading.current_thread()
+    if isinstance(thread, OwnThread) and thread.hurried and time.monotonic() > thread.rest_at:
+        thread.hurried.wait(_REST_S)
+        thread.rest_at = time.monotonic() + _WORK_S
 
 
 def warn(message: str, *, key: object = None, cause: BaseException | None = None) -> None:
@@ -41,26 +51,16 @@ def warn(message: str, *, key: object = None, cause: BaseException | None = None
         error.__cause__ = cause
         if not on_own_thread():
             raise error
-        _deferred[:] = _deferred or [error]  # nobody would see it here: shutdown raises it
+        process.strict_error = process.strict_error or error
     key = key or message
-    if key in _warned or len(_warned) >= _MAX_WARNINGS:
+    if key in process.warned or len(process.warned) >= _MAX_WARNINGS:
         return
-    _warned.add(key)
+    process.warned.add(key)
     details = cause if logger.isEnabledFor(logging.DEBUG) else None
     try:  # noqa: SIM105
         logger.warning("steptime: %s", message, exc_info=details)
     except Exception:  # logging reports a closed stderr by writing to it
         pass
-
-
-def forget_warnings() -> None:
-    _warned.clear()
-    _deferred.clear()
-
-
-def raise_deferred() -> None:
-    if _deferred:
-        raise _deferred.pop()
 
 
 class guard:  # noqa: N801

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from otel_steptime.diagnostics import guard
-from otel_steptime.export.folder import RunFolder
-from otel_steptime.export.tracing import Tracing
 from otel_steptime.ranks.group import Group
 from otel_steptime.report import stderr, tables
 from otel_steptime.settings import Settings
-from otel_steptime.summary.merge import Merger
-from otel_steptime.summary.model import Summary
-from otel_steptime.summary.saved import totals_from_json, totals_to_json
-from otel_steptime.summary.totals import Export, Totals
+from otel_steptime.sinks.folder import RunFolder
+from otel_steptime.sinks.spans import SpanSink
+from otel_steptime.stats.merge import Merger
+from otel_steptime.stats.model import Summary
+from otel_steptime.stats.saved import totals_from_json, totals_to_json
+from otel_steptime.stats.totals import Export, Totals
 
 _RANKS_WAIT_S = 5.0
 _DISK_WAIT_S = 2.5  # at least: an impatience with collectors must not cost the summary
@@ -30,7 +30,7 @@ class Ending:
     settings: Settings
     group: Group
     folder: RunFolder | None
-    tracing: Tracing
+    spans: SpanSink
     totals: Totals
     summary: Summary
     began_ns: int  # since 1970
@@ -44,8 +44,8 @@ class Ending:
         if printing:  # before the flush, which is what may hang
             with guard("printing the summary"):
                 stderr.print_summary(self.summary)
-        self.tracing.close(self.settings.exit_timeout, lambda: deadline() - _LAST_WORDS_S)
-        self._settle_export(self.tracing.export(ended_spans))
+        self.spans.close(self.settings.exit_timeout, lambda: deadline() - _LAST_WORDS_S)
+        self._settle_export(self.spans.export(ended_spans))
         self._publish(done=True)
         folder = self._flushed_folder()
         if printing and self.summary.sections:
@@ -71,7 +71,7 @@ class Ending:
 
     def _settle_export(self, own: Export) -> None:
         others = (self.summary.export or Export()).plus(self.totals.export or Export(), -1)
-        self.totals.export = own
+        self.totals = dataclasses.replace(self.totals, export=own)
         self.summary = dataclasses.replace(self.summary, export=others.plus(own))
 
     def _publish(self, *, done: bool) -> None:
@@ -80,8 +80,10 @@ class Ending:
             self.group.post(totals_to_json(self.totals), last=done)
         if self.folder:
             with guard("writing the run folder"):
-                summary = None if rank else self.summary.to_dict()
-                self.folder.save(totals_to_json(self.totals), summary, final=True, done=done)
+                summary = self.summary
+                self.folder.save(
+                    self.totals, None if rank else lambda: summary, final=True, done=done
+                )
 
     def _print_last_lines(self, folder: Path | None) -> None:
         summary, lines = self.summary, []

@@ -1,250 +1,253 @@
-"""One run: wires the recorder to the summary and the export, and ends them in order."""
+"""The current run of this process: how it starts, and how it ends at exit, a signal or a fork."""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import dataclasses
+import logging
 import math
+import os
+import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
-from otel_steptime.diagnostics import OwnThread, describe, guard, warn
-from otel_steptime.ending import Ending
-from otel_steptime.export import otlp
-from otel_steptime.export.destinations import (
-    ExporterDestination,
-    ProviderDestination,
-    default_service_name,
+from otel_steptime import diagnostics, torch_state
+from otel_steptime.process import disabled_by_environment, process
+from otel_steptime.settings import (
+    Settings,
+    checked,
+    from_environment,
+    make_settings,
+    takes,
+    variable,
 )
-from otel_steptime.export.folder import RunFolder
-from otel_steptime.export.outbox import Batching, Destination, Outbox
-from otel_steptime.export.spans import Parcel
-from otel_steptime.live.progress import StepInfo
-from otel_steptime.live.stall import StallWatch
-from otel_steptime.pipeline import Pipeline
-from otel_steptime.ranks.group import Group
-from otel_steptime.report import stderr
-from otel_steptime.settings import Settings
-from otel_steptime.summary.model import Summary
-from otel_steptime.summary.saved import totals_to_json
-from otel_steptime.summary.summarize import summarize
-from otel_steptime.summary.totals import Identity, Totals
-from otel_steptime.timing.collector import collect_if_nearly_due
-from otel_steptime.timing.cuda import CudaDevice
-from otel_steptime.timing.device import Clock, Device
-from otel_steptime.timing.device_timer import DeviceTimer
-from otel_steptime.timing.recorder import DEVICE_WAIT_S, Recorder
+from otel_steptime.sinks.progress import StepInfo
 
-_TICK_S = 1.0
-_SNAPSHOT_S = 15.0
-_FIRST_WRITE_S = 10.0
-_EAGER_SEARCHES = 200  # steps that each look for a process group; after them, one a second does
+if TYPE_CHECKING:
+    from otel_steptime.engine import Engine
+    from otel_steptime.record.recorder import Recorder
+    from otel_steptime.stats.model import Summary
 
 
-class Engine:
-    """A run's working parts. Users hold a `Run`, which has only the names that we promise."""
+class Run:
+    """What `setup` returns. As a context manager, it shuts down at the end of its block."""
 
-    def __init__(self, settings: Settings, *, alone: bool, each_second: Callable[[], None]) -> None:
-        self.settings = settings
-        self.notes: list[str] = []
-        self._each_second = each_second
-        self._next_second = 0.0
-        self._eager_searches = _EAGER_SEARCHES
-        batching = otlp.batching() if settings.otel_variables else Batching()
-        targets = self._targets() if settings.otel_variables else []
-        self.folder = RunFolder(settings.run_dir) if settings.run_dir else None
-        service = describe(settings.service_name or _service_of(settings))
-        self._group = Group(service, settings.run_id, alone=alone)
-        self.pipeline = Pipeline(settings, self.identity, self._upkeep)
-        clock = settings.clock or time.perf_counter_ns
-        self.recorder = Recorder(
-            clock, _device_timer(settings, clock), self.pipeline, nvtx=settings.nvtx
-        )
-        outboxes = self.pipeline.tracing.outboxes
-        outboxes += [Outbox(each, batching) for each in self._destinations(targets)]
-        self._stall = (
-            StallWatch(self.recorder, settings.stall_after) if settings.stall_after else None
-        )
-        self._end_lock = threading.RLock()
-        self._stopped = threading.Event()
-        self._ender: threading.Thread | None = None
-        self._ending: Ending | None = None
-        self._began = time.monotonic()
+    def __init__(self, settings: Settings | None, *, alone: bool = False) -> None:
+        self._settings = settings  # None once it can no longer begin
+        self._alone = alone
+        self._engine: Engine | None = None
 
     @property
-    def identity(self) -> Identity:
-        return self._group.identity
-
-    @property
-    def stopped(self) -> bool:
-        return self._stopped.is_set()
-
-    @property
-    def ending_here(self) -> bool:
-        return self._ender is threading.current_thread()
-
-    def _targets(self) -> list[otlp.Target]:
-        settings = self.settings
-        if settings.endpoint is None and (settings.exporter or settings.tracer_provider):
-            return []  # an argument beats the variables
-        try:
-            return otlp.targets(settings.endpoint)
-        except otlp.ForkedGrpcError as error:
-            warn(str(error))
-            return []
-
-    def _destinations(self, targets: list[otlp.Target]) -> Iterator[Destination]:
-        settings = self.settings
-        common = (self.recorder.epoch_ns, lambda: self.identity)
-        for target in targets:
-            yield ExporterDestination(target.exporter, target.name, *common)
-        if settings.exporter is not None:
-            yield ExporterDestination(settings.exporter, type(settings.exporter).__name__, *common)
-        if settings.tracer_provider is not None:
-            yield ProviderDestination(settings.tracer_provider, *common)
-        if self.folder:
-            yield ExporterDestination(self.folder, "the run folder", *common)
-
-    def begin(self) -> None:
-        self.recorder.collector.start()
-        self._claim_folder()
-        self._snapshot()
-        if self.folder:
-            self.folder.writer.flush(_FIRST_WRITE_S)
-        if self.pipeline.tracing.outboxes or self._stall:
-            OwnThread("watch", self._watch).start()
-        collect_if_nearly_due()
-        self.recorder.root.start_ns = self.recorder.clock()
-
-    def _upkeep(self) -> None:
-        """What has to be looked at on the job's own thread."""
-        if self._eager_searches == _EAGER_SEARCHES and not self.stopped:  # before the first step
-            collect_if_nearly_due()
-        due = (now := time.monotonic()) >= self._next_second
-        if due or self._eager_searches:
-            self._eager_searches = max(0, self._eager_searches - 1)
-            self._search_for_ranks()
-        if due:
-            self._next_second = now + 1
-            self._each_second()
-
-    def _search_for_ranks(self) -> None:
-        if self._group.search():
-            self.pipeline.tracing.identity = self.identity
-            self._claim_folder()
-
-    def _claim_folder(self, *, now: bool = False) -> None:
-        if self.folder and (now or self._group.id_is_final):
-            with guard("writing the run folder"):
-                self.folder.claim(self.identity)
-
-    def _watch(self) -> None:
-        """What must go on while the job's own thread is busy, or stuck."""
-        tick_s = min(_TICK_S, (self.settings.stall_after or math.inf) / 4)
-        saved = self._began
-        while not self._stopped.wait(tick_s):
-            with guard("the background watch"):
-                self.recorder.drain()
-                for text, span in self._stall.check() if self._stall else ():
-                    stderr.print_text(text)
-                    with self.recorder.settled():
-                        self.pipeline.tracing.send(Parcel([span], span, 0, counted=False))
-                # Often at first, for a job that is killed young.
-                now = time.monotonic()
-                if now - saved >= min(_SNAPSHOT_S, saved - self._began):
-                    saved = now
-                    self._claim_folder(now=now - self._began > _SNAPSHOT_S)
-                    self._snapshot()
-
-    def _snapshot(self) -> None:
-        if self.folder and self.folder.path:
-            with guard("writing the run folder"):
-                with self.recorder.settled():
-                    totals = self._totals()
-                    text, summary = totals_to_json(totals), summarize(totals)
-                self.folder.save(text, None if self.identity.rank else summary.to_dict())
-
-    def _totals(self, *, finished: bool = False) -> Totals:
-        recorder, accumulator = self.recorder, self.pipeline.accumulator
-        totals = accumulator.totals(recorder.root, recorder.clock(), recorder.uncounted())
-        totals.identity = self.identity
-        totals.timing = recorder.device_timer.mode if recorder.device_timer else "host"
-        totals.export = self.pipeline.tracing.export(accumulator.ended)
-        totals.data_parallel_size = self.settings.data_parallel_size
-        totals.finished = finished
-        totals.notes = list(self.notes)
-        if self.settings.timing in ("events", "sync") and totals.timing == "host":
-            totals.notes.append(
-                f"timing={self.settings.timing!r} was asked for, but no section ran while the "
-                "job used the CUDA device: these are the host's times."
-            )
-        return totals
+    def id(self) -> str | None:
+        return self._engine.identity.run_id if self._engine else None
 
     def summary(self) -> Summary:
-        if self._ending:
-            return self._ending.summary
-        with self.recorder.settled(wait_s=DEVICE_WAIT_S):
-            return summarize(self._totals())
+        """This run's snapshot, also after another has begun."""
+        if self._engine:
+            return self._engine.summary()
+        from otel_steptime.stats.processor import summarize
+        from otel_steptime.stats.totals import Export, Totals
 
-    def step_info(self, loop: str | None, reader: str = "user") -> StepInfo:
-        with contextlib.nullcontext() if self.stopped else self.recorder.settled():
-            return self.pipeline.progress.take(loop or self.pipeline.accumulator.main, reader)
+        return summarize(Totals(export=Export(), finished=True))
 
-    def end(self, deadline: Callable[[], float]) -> None:
-        """Once only. `deadline` is infinite until SIGTERM has come."""
-        with self._end_lock:
-            if self.stopped:
-                return
-            self._stopped.set()
-            self._ender = threading.current_thread()
-            try:
-                with guard("ending the run"):
-                    self._end(deadline)
-            finally:
-                self._ender = None
-                self.recorder.collector.stop()
-                self.pipeline.tracing.stop()
-                if self.folder:
-                    self.folder.writer.stop()
+    def shutdown(self) -> None:
+        self._end()
+        error, process.strict_error = process.strict_error, None
+        if error:
+            raise error
 
-    def _end(self, deadline: Callable[[], float]) -> None:
-        recorder, pipeline = self.recorder, self.pipeline
-        if deadline() < math.inf:
-            self.notes.append(f"Stopped by SIGTERM{recorder.whereabouts()}.")
-        self._search_for_ranks()
-        self._claim_folder(now=True)
-        recorder.end_open_sections()
-        wait_s = min(DEVICE_WAIT_S, (deadline() - time.monotonic()) / 4)
-        with recorder.settled(wait_s=max(0.0, wait_s), final=True):
-            totals = self._totals(finished=True)
-            self._ending = ending = Ending(
-                self.settings,
-                self._group,
-                self.folder,
-                pipeline.tracing,
-                totals,
-                summarize(totals),
-                recorder.root.start_ns + recorder.epoch_ns,
-            )
-        pipeline.between_steps()
-        ending.carry_out(pipeline.accumulator.ended, deadline)
-        pipeline.hooks.call("end", ending.summary)
+    def __repr__(self) -> str:
+        return f"<steptime run {self.id or 'that is not timed'}>"
 
-    def disown(self) -> None:
-        """In a forked child, where no thread of the parent's will ever release a lock."""
-        self.recorder.disown()
-        self.pipeline.tracing.renew_lock()
+    def __enter__(self) -> Run:
+        return self
 
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._end() if error else self.shutdown()
 
-def _service_of(settings: Settings) -> object:
-    resource = getattr(settings.tracer_provider, "resource", None)
-    return resource.attributes.get("service.name") if resource else default_service_name()
+    def _begin(self, *, otel_variables: bool = True) -> None:
+        from otel_steptime.engine import Engine
+
+        settings, self._settings = self._settings, None
+        assert settings is not None
+        process.warned.clear()
+        process.strict_error = None
+        engine = self._engine = Engine(settings, alone=self._alone, otel_variables=otel_variables)
+        _hook_into_process(settings)
+        engine.begin()
+        process.recorder = engine.recorder
+        engine.hooks.call("begin")
+
+    def _end(self) -> None:
+        self._settings = None
+        if self._engine is None:
+            return
+        try:
+            if process.recorder is self._engine.recorder:
+                if _deadline() < math.inf:
+                    with diagnostics.guard("ending the run"):
+                        self._engine.notes.append(
+                            f"Stopped by SIGTERM{self._engine.whereabouts()}."
+                        )
+                for callback in process.before_end:
+                    with diagnostics.guard("ending the run"):
+                        self._engine.notes += filter(None, [callback()])
+                process.recorder = None
+            self._engine.end(_deadline)
+        finally:
+            if process.sigterm is not None and self is process.run:
+                process.sigterm.disarm()
 
 
-def _device_timer(settings: Settings, clock: Clock) -> DeviceTimer | None:
-    device = settings.device
-    if settings.timing == "host" or isinstance(device, str):
+@takes(Settings)
+def setup(**arguments: Any) -> Run:
+    """Start a run, and end the one before. Without it, the first section starts one.
+
+    A plain setting is also a variable, which its argument beats: `run_dir` is STEPTIME_RUN_DIR.
+    A wrong setting raises ValueError. docs/settings.md describes each.
+    """
+    process.disabled = disabled_by_environment()
+    run = Run(None if process.disabled else _prepare(arguments))
+    with process.lock:
+        if process.run is not None:
+            process.run._end()
+        process.run = run
+        if run._settings and _is_timed():
+            run._begin()
+    return run
+
+
+def summary() -> Summary:
+    """An immutable snapshot of the current run, at any time, also after `shutdown()`."""
+    return (process.run or Run(None)).summary()
+
+
+def shutdown() -> None:
+    """End open sections, print the summary and flush the spans. It runs at exit by itself."""
+    if process.run is not None:
+        process.run.shutdown()
+
+
+def step_info(name: str | None = None) -> StepInfo:
+    """The averages of a loop's steps since the last call. By default, of the main loop."""
+    engine = None if torch_state.compiling() else current_engine()
+    return engine.step_info(name) if engine else StepInfo()
+
+
+def current_engine() -> Engine | None:
+    return process.run._engine if process.run else None
+
+
+def start_for_section() -> Recorder | None:
+    """Begin the run that is due, if any. After a shutdown none is, until the next `setup`."""
+    if ((engine := current_engine()) and engine.stopped) or not _is_timed():
         return None
-    if not isinstance(device, Device):
-        device = CudaDevice(device)
-    return DeviceTimer(device, clock, sync=settings.timing == "sync")
+    with process.lock:
+        if process.run is None and not disabled_by_environment():
+            process.run = Run(make_settings({}))
+            with diagnostics.guard("reading the STEPTIME_* variables"):
+                process.run = Run(_prepare({}))
+        if process.run and process.run._settings:
+            fallback = dataclasses.replace(process.run._settings, run_dir=None)
+            with diagnostics.guard("setting up the export"):
+                process.run._begin()
+            if process.run._engine is None:  # the summary needs neither
+                process.run = Run(fallback, alone=process.run._alone)
+                with diagnostics.guard("starting the timer"):
+                    process.run._begin(otel_variables=False)
+    return process.recorder
+
+
+def _is_timed() -> bool:
+    """False in a DataLoader's worker, and in a spawned child that may yet turn out to be one."""
+    main = sys.modules.get("__main__")
+    importing_main = sys.modules.get("__mp_main__", main) is not main and _in_main_import()
+    return not importing_main and not torch_state.in_dataloader_worker()
+
+
+def _in_main_import() -> bool:
+    # `steptime run` and runpy swap __main__ too, but leave __mp_main__ its old name.
+    return bool(sys.modules["__mp_main__"].__name__ == "__mp_main__")
+
+
+def _prepare(arguments: dict[str, Any]) -> Settings:
+    if name := variable("STEPTIME_LOG_LEVEL"):
+        levels = {each: each.upper() for each in ("debug", "info", "warning", "error", "critical")}
+        allowed = "one of " + ", ".join(levels)
+        level = checked("STEPTIME_LOG_LEVEL", name, lambda v: levels[v.lower()], allowed)
+        diagnostics.logger.setLevel(level)
+        if level in ("DEBUG", "INFO") and not diagnostics.logger.hasHandlers():
+            diagnostics.logger.addHandler(logging.StreamHandler())  # the fallback shows warnings
+    return make_settings(from_environment(skip=arguments) | arguments)
+
+
+def _hook_into_process(settings: Settings) -> None:
+    if process.hooked_pid is None and hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before_fork, after_in_parent=_rearm, after_in_child=_in_child)
+    atexit.unregister(at_exit)
+    atexit.register(at_exit)  # last, so that it runs before a user's provider shuts down
+    multiprocessing = sys.modules.get("multiprocessing")
+    if process.hooked_pid != os.getpid() and multiprocessing and multiprocessing.parent_process():
+        from multiprocessing.util import Finalize
+
+        Finalize(None, shutdown, exitpriority=100)  # a forked worker skips atexit
+    process.hooked_pid = os.getpid()
+    if settings.handle_signals:
+        with diagnostics.guard("watching for SIGTERM"):
+            from otel_steptime.sigterm import SigtermGuard
+
+            process.sigterm = process.sigterm or SigtermGuard(_on_sigterm, _is_counting)
+            process.sigterm.arm(settings.exit_timeout)
+
+
+def at_exit() -> None:
+    shutdown()
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        # Python dies of SIGINT after a Ctrl-C only if the last string that it evaluated ended in
+        # one, and importing the renderer has evaluated others (namedtuple does).
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
+
+
+def _on_sigterm() -> None:
+    if process.run is not None:
+        process.run._end()
+
+
+def _deadline() -> float:
+    """Asked again and again, since SIGTERM may come while the run is ending already."""
+    return (process.sigterm.deadline if process.sigterm else None) or math.inf
+
+
+def _is_counting() -> bool:
+    engine = current_engine()
+    return engine is not None and (engine.reader.busy or engine.ending_here)
+
+
+def _rearm() -> None:
+    if process.sigterm is not None:
+        process.sigterm.rearm()
+
+
+def _before_fork() -> None:
+    if process.sigterm is not None:
+        process.sigterm.step_aside()  # or a signal to the newborn child would land in our pipe
+
+
+def _in_child() -> None:
+    """The parent's run is left alone. The child's first section starts one of its own."""
+    process.lock = threading.RLock()
+    process.recorder = None
+    if process.sigterm is not None:
+        process.sigterm.forget()
+    engine = current_engine()
+    if process.run is not None and engine is not None:
+        process.inherited.append(engine)
+        engine.disown()
+        process.run._engine = None  # the child may leave the parent's `with setup():` block
+        own = dataclasses.replace(
+            engine.settings, exporter=None, tracer_provider=None, hooks=(), run_id=None
+        )
+        alone = engine.identity.world_size > 1 or torch_state.process_group_store() is not None
+        process.run = Run(None if engine.stopped else own, alone=alone)

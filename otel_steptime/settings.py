@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import inspect
 import math
 import operator
 import os
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
 from urllib.parse import urlsplit
 
-from otel_steptime.timing.current import disabled_by_environment
-from otel_steptime.timing.device import Clock, Device
+from otel_steptime.record.device import Clock, Device
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
@@ -22,34 +22,6 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Checked values. `setup` says what each means."""
-
-    service_name: str | None = None
-    endpoint: str | None = None
-    exporter: SpanExporter | None = None
-    tracer_provider: TracerProvider | None = None
-    timing: str = "auto"
-    device: Device | int | str | None = None  # as a string, "cpu"
-    warmup_steps: int = 10
-    trace_every: int | None = None  # None is "auto"
-    run_dir: Path | None = None
-    print_summary: bool = True
-    clock: Clock | None = None
-    ui_url: str | None = None
-    exit_timeout: float = 2.5
-    handle_signals: bool = True
-    nvtx: bool = False
-    log_every: int | None = None
-    hooks: tuple[Any, ...] = field(default=())
-    stall_after: float | None = None
-    run_id: str | None = None
-    trace_ranks: frozenset[int] | range = range(8)
-    data_parallel_size: int | None = None
-    otel_variables: bool = True  # false for a run that starts itself and finds them wrong
 
 
 def _require(condition: object, value: T) -> T:
@@ -83,8 +55,8 @@ def _device(value: Any) -> Device | int | str | None:
 
 
 def _ranks(value: Any) -> frozenset[int] | range:
-    if value == "all":
-        return range(2**31)
+    if value == "all" or isinstance(value, range):
+        return range(2**31) if value == "all" else value
     if isinstance(value, str) and "," in value:
         value = [part for part in value.split(",") if part.strip()]
     if isinstance(value, str) or not isinstance(value, Iterable):
@@ -112,45 +84,114 @@ def _hooks(value: Any) -> tuple[Any, ...]:
     return _require(all(usable), hooks)
 
 
+def _matching(pattern: str, value: Any) -> str:
+    return _require(re.fullmatch(pattern, str(value), re.ASCII), str(value))
+
+
 _FLAG = (_flag, "true or false")
 _POSITIVE = (functools.partial(_whole, 1), "a whole number, 1 or more")
-_PLAIN: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "service_name": (lambda v: _require(isinstance(v, str) and v, v), "a string that is not empty"),
-    "endpoint": (web_address, "an address such as localhost:4318 or https://host:4318/v1/traces"),
-    "timing": (
-        lambda v: _require(v.lower() in ("auto", "events", "sync", "host"), v.lower()),
+
+
+def _setting(default: Any, parse: Callable[[Any], Any], allowed: str, flag_help: str = "") -> Any:
+    """With `flag_help` it is plain: also a STEPTIME_* variable, and a flag of `steptime run`."""
+    rule = {"rule": (parse, allowed), "flag_help": flag_help}
+    return dataclasses.field(default=default, metadata=rule)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The one declaration of each setting. These are the arguments of `setup`."""
+
+    service_name: str | None = _setting(
+        None,
+        lambda v: _require(isinstance(v, str) and v, v),
+        "a string that is not empty",
+        "the job's name (the script's)",
+    )
+    _: dataclasses.KW_ONLY
+    endpoint: str | None = _setting(
+        None,
+        web_address,
+        "an address such as localhost:4318 or https://host:4318/v1/traces",
+        "send traces to this OTLP address",
+    )
+    exporter: SpanExporter | None = _setting(None, _having("export", "shutdown"), "a SpanExporter")
+    tracer_provider: TracerProvider | None = _setting(
+        None, _having("get_tracer", "force_flush"), "a TracerProvider of the SDK"
+    )
+    timing: str = _setting(
+        "auto",
+        lambda v: _matching("auto|events|sync|host", v.lower()),
         "one of 'auto', 'events', 'sync' and 'host'",
-    ),
-    "device": (_device, "'cpu', 'cuda', 'cuda:N', an index or a torch.device of these"),
-    "warmup_steps": (functools.partial(_whole, 0), "a whole number, 0 or more"),
-    "trace_every": (
-        lambda v: None if v == "auto" else _whole(1, v),
+        "auto, events, sync or host",
+    )
+    device: Any = _setting(
+        None,
+        _device,
+        "'cpu', 'cuda', 'cuda:N', an index or a torch.device of these",
+        "the device to time, such as cuda:1",
+    )
+    warmup_steps: int = _setting(
+        10,
+        functools.partial(_whole, 0),
+        "a whole number, 0 or more",
+        "left out of the steady figures",
+    )
+    trace_every: int | Literal["auto"] = _setting(
+        "auto",
+        lambda v: v if v == "auto" else _whole(1, v),
         "'auto' or a whole number, 1 or more",
-    ),
-    "run_dir": (lambda v: _require(v, Path(v).expanduser().absolute()), "the path of a folder"),
-    "print_summary": _FLAG,
-    "ui_url": (web_address, "the address of Jaeger's page, such as http://localhost:16686"),
-    "exit_timeout": (_seconds, "seconds, 0 or more"),
-    "handle_signals": _FLAG,
-    "nvtx": _FLAG,
-    "log_every": _POSITIVE,
-    "stall_after": (lambda v: _require(_seconds(v), _seconds(v)), "seconds, more than 0"),
-    "run_id": (
-        lambda v: _require(re.fullmatch(r"\w[\w.-]{0,99}", str(v), re.ASCII), str(v)),
-        "up to 100 letters, digits, dots, dashes and underscores",
-    ),
-    "trace_ranks": (_ranks, "how many of the first ranks, a list of ranks such as 0,8, or 'all'"),
-    "data_parallel_size": _POSITIVE,
-}
-_OBJECTS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "exporter": (_having("export", "shutdown"), "a SpanExporter"),
-    "tracer_provider": (_having("get_tracer", "force_flush"), "a TracerProvider of the SDK"),
-    "clock": (
+        "export one step in this many",
+    )
+    run_dir: str | os.PathLike[str] | None = _setting(
+        None,
+        lambda v: _require(v, Path(v).expanduser().absolute()),
+        "the path of a folder",
+        "where the run is saved (runs/NAME-TIME)",
+    )
+    print_summary: bool = _setting(True, *_FLAG, "print the report at the end")
+    clock: Clock | None = _setting(
+        None,
         lambda v: _require(type(v()) is int, v),
         "a function that returns monotonic nanoseconds as an int",
-    ),
-    "hooks": (_hooks, "a list of Hook instances"),
-}
+    )
+    ui_url: str | None = _setting(
+        None,
+        web_address,
+        "the address of Jaeger's page, such as http://localhost:16686",
+        "Jaeger's page, for links in the report",
+    )
+    exit_timeout: float = _setting(
+        2.5, _seconds, "seconds, 0 or more", "seconds to wait for a collector at exit"
+    )
+    handle_signals: bool = _setting(True, *_FLAG, "report before SIGTERM ends the job")
+    nvtx: bool = _setting(False, *_FLAG, "show sections as NVTX ranges")
+    log_every: int | None = _setting(None, *_POSITIVE, "print a log line every this many steps")
+    hooks: Iterable[Any] = _setting((), _hooks, "a list of Hook instances")
+    stall_after: float | None = _setting(
+        None,
+        lambda v: _require(_seconds(v), _seconds(v)),
+        "seconds, more than 0",
+        "say where a step is stuck after this many seconds",
+    )
+    run_id: str | None = _setting(
+        None,
+        functools.partial(_matching, r"\w[\w.-]{0,99}"),
+        "up to 100 letters, digits, dots, dashes and underscores",
+        "the run's id",
+    )
+    trace_ranks: int | Iterable[int] | Literal["all"] = _setting(
+        8,
+        _ranks,
+        "how many of the first ranks, a list of ranks such as 0,8, or 'all'",
+        "which ranks export routine steps",
+    )
+    data_parallel_size: int | None = _setting(
+        None, *_POSITIVE, "how many ranks have batches of their own"
+    )
+
+
+PLAIN = [field for field in dataclasses.fields(Settings) if field.metadata["flag_help"]]
 
 
 def checked(label: str, value: object, parse: Callable[[Any], T], allowed: str) -> T:
@@ -168,40 +209,39 @@ def variable(name: str) -> str | None:
 def from_environment(skip: Iterable[str] = ()) -> dict[str, str]:
     """The plain settings that have a variable set, each checked under the variable's name."""
     found = {}
-    for name, rule in _PLAIN.items():
-        label = f"STEPTIME_{name.upper()}"
-        if name not in skip and (value := variable(label)):
-            checked(label, value, *rule)
-            found[name] = value
+    for field in PLAIN:
+        label = f"STEPTIME_{field.name.upper()}"
+        if field.name not in skip and (value := variable(label)):
+            checked(label, value, *field.metadata["rule"])
+            found[field.name] = value
     return found
 
 
-def variables_as_defaults(function: Callable[P, T]) -> Callable[P, T]:
-    """Passes each variable for which the caller gave no argument: an argument beats it."""
+def takes(model: Callable[P, object]) -> Callable[[Callable[..., T]], Callable[P, T]]:
+    """Gives a function of keywords the signature of `model`. None counts as not given."""
 
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        given = {name for name, value in kwargs.items() if value is not None}
-        if args and args[0] is not None:
-            given.add("service_name")
-        elif args:
-            args = args[1:]  # type: ignore[assignment]
-        if not disabled_by_environment():
-            kwargs.update(from_environment(skip=given))
-        return function(*args, **kwargs)
+    def decorate(function: Callable[..., T]) -> Callable[P, T]:
+        returns = function.__annotations__["return"]
+        signature = inspect.signature(model).replace(return_annotation=returns)
 
-    return call
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            given = signature.bind(*args, **kwargs).arguments
+            return function(**{name: value for name, value in given.items() if value is not None})
+
+        vars(call)["__signature__"] = signature
+        return call
+
+    return decorate
 
 
 def make_settings(arguments: dict[str, Any]) -> Settings:
-    rules = _PLAIN | _OBJECTS
-    settings = Settings(
-        **{
-            name: checked(name, value, *rules[name])
-            for name, value in arguments.items()
-            if value is not None
-        }
-    )
+    """Checks each value, and brings it into one form."""
+    values = {}
+    for field in dataclasses.fields(Settings):
+        if (value := arguments.get(field.name, field.default)) is not None:
+            values[field.name] = checked(field.name, value, *field.metadata["rule"])
+    settings = Settings(**values)
     if settings.device == "cpu" and settings.timing in ("events", "sync"):
         raise ValueError(
             f"timing={settings.timing!r} needs a CUDA device, got device='cpu'. "

@@ -7,7 +7,7 @@ from opentelemetry import trace
 
 import otel_steptime as st
 from otel_steptime import testing
-from otel_steptime.timing import current
+from otel_steptime.process import process
 from tests.support.receivers import GrpcReceiver, HttpReceiver
 
 # PyTorch's threads spin, and run several times slower where workers share the cores.
@@ -23,7 +23,7 @@ def strict(monkeypatch):
         if name.startswith(_OURS):
             monkeypatch.delenv(name)
     monkeypatch.setenv("STEPTIME_STRICT", "1")
-    monkeypatch.setattr(current, "disabled", False)
+    monkeypatch.setattr(process, "disabled", False)
     yield
     st.shutdown()
     assert trace.get_current_span() is trace.INVALID_SPAN

@@ -16,9 +16,9 @@ from otel_steptime.cli.inputs import load_summary, span_files
 from otel_steptime.cli.json_stream import InputError, tell
 from otel_steptime.cli.otlp_json import read_sdk_spans
 from otel_steptime.cli.span_store import SpanStore
-from otel_steptime.export import exporter_quirks, otlp
 from otel_steptime.report import comparison, html, markdown, text
 from otel_steptime.settings import make_settings
+from otel_steptime.sinks import exporter_quirks, otlp
 
 _SUFFIXES = {".json": "json", ".md": "markdown", ".html": "html"}
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from otel_steptime.cli.json_stream import InputError, objects, tell
 from otel_steptime.cli.span_store import SpanStore
-from otel_steptime.export import folder
-from otel_steptime.summary import codec, saved
-from otel_steptime.summary.merge import Merger
-from otel_steptime.summary.model import SCHEMA, Summary, summary_from_dict
+from otel_steptime.sinks import folder
+from otel_steptime.stats import codec, saved
+from otel_steptime.stats.merge import Merger
+from otel_steptime.stats.model import SCHEMA, Summary, summary_from_dict
 
 
 def _first_object(path: Path) -> dict[str, Any]:

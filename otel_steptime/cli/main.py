@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from otel_steptime.cli.json_stream import InputError, tell
+from otel_steptime.settings import PLAIN
 
 _EPILOG = """\
 examples:
@@ -54,12 +55,10 @@ def _parser() -> argparse.ArgumentParser:
         return made
 
     run = command("run", "time an unmodified PyTorch script", "--run-dir runs/a train.py --lr 0.1")
-    run.add_argument("--run-dir", metavar="DIR", help="default: runs/NAME-TIME")
-    run.add_argument("--service-name", metavar="NAME", help="default: the script's name")
-    run.add_argument("--endpoint", metavar="URL", help="send traces to this OTLP address")
-    run.add_argument("--timing", choices=("auto", "events", "sync", "host"))
-    run.add_argument("--warmup-steps", metavar="N", help="left out of the steady figures (10)")
-    run.add_argument("--log-every", metavar="N", help="print a log line every N steps")
+    for field in PLAIN:
+        default = "" if field.default is None else f" ({str(field.default).lower()})"
+        flag = f"--{field.name.replace('_', '-')}"
+        run.add_argument(flag, metavar="VALUE", help=field.metadata["flag_help"] + default)
     run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module, as in python -m"
     )

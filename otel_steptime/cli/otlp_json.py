@@ -15,7 +15,7 @@ from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode,
 
 from otel_steptime.cli.json_stream import InputError, objects
 from otel_steptime.diagnostics import describe
-from otel_steptime.summary.spans import SpanData
+from otel_steptime.fold.spans import SpanData
 
 Json = dict[str, Any]
 _OTHER_SIGNALS = {"resourceMetrics", "resourceLogs"}  # a collector may write them to the same file

@@ -14,13 +14,12 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from otel_steptime import lifecycle
 from otel_steptime.cli.json_stream import tell
 from otel_steptime.integrations.auto import instrument
 from otel_steptime.ranks import launch
-from otel_steptime.settings import from_environment, make_settings, variable
+from otel_steptime.run import at_exit, current_engine, setup
+from otel_steptime.settings import PLAIN, from_environment, make_settings, variable
 
-_OPTIONS = ("run_dir", "service_name", "endpoint", "timing", "warmup_steps", "log_every")
 _MAIN_PROCESS = "STEPTIME_MAIN_PROCESS"
 
 
@@ -30,7 +29,7 @@ def run(args: Namespace) -> int:
     if not command:
         tell("name a script, or a module after -m")
         return 2
-    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+    given = {each.name: value for each in PLAIN if (value := getattr(args, each.name)) is not None}
     try:
         make_settings({**from_environment(skip=given), **given})
     except ValueError as error:
@@ -61,9 +60,9 @@ def start() -> None:
 
 
 def _report_even_nothing() -> None:
-    if lifecycle.current_engine() is None and variable(_MAIN_PROCESS) == str(os.getpid()):
+    if current_engine() is None and variable(_MAIN_PROCESS) == str(os.getpid()):
         for name in ("STEPTIME_RUN_DIR", "STEPTIME_ENDPOINT", "STEPTIME_STALL_AFTER"):
             os.environ.pop(name, None)  # nothing to keep or send, and too late to start a thread
         os.environ["OTEL_TRACES_EXPORTER"] = "none"
-        lifecycle.setup(handle_signals=False)
-        lifecycle.at_exit()
+        setup(handle_signals=False)
+        at_exit()

@@ -13,15 +13,13 @@ from typing import Any
 from otel_steptime import attributes as names
 from otel_steptime.cli.json_stream import InputError, tell
 from otel_steptime.cli.otlp_json import read_spans
-from otel_steptime.summary.accumulator import Accumulator
-from otel_steptime.summary.merge import Merger
-from otel_steptime.summary.model import Summary
-from otel_steptime.summary.spans import SpanConverter, SpanData
-from otel_steptime.summary.summarize import summarize
-from otel_steptime.summary.totals import Identity, Totals
+from otel_steptime.fold.spans import SpanData
+from otel_steptime.stats.merge import Merger
+from otel_steptime.stats.model import Summary
+from otel_steptime.stats.processor import SummaryProcessor, summarize
+from otel_steptime.stats.totals import Identity, Totals
 
 _MAX_IN_MEMORY = 100_000
-_WARMUP_STEPS = 10  # for steps that do not say whether they are warm-up
 _SAMPLED = "Read from spans alone: the figures cover the traced steps only."
 
 
@@ -94,9 +92,7 @@ class SpanStore:
         self, rank: int, rows: Iterable[tuple[int, bytes, str, bytes]]
     ) -> tuple[Totals, bool]:
         """One rank's totals, and whether its step numbers have gaps."""
-        accumulator, converter = Accumulator(_WARMUP_STEPS), SpanConverter()
-        last: dict[str, int] = {}
-        gaps = False
+        processor = SummaryProcessor()  # its warm-up is for steps that do not say theirs
         for trace, group in itertools.groupby(rows, lambda row: row[1]):
             members = list(itertools.islice(group, _MAX_IN_MEMORY + 1))
             if len(members) > _MAX_IN_MEMORY:
@@ -104,17 +100,13 @@ class SpanStore:
                     f"trace {trace.hex()} is over the limit of {_MAX_IN_MEMORY:,} spans"
                 )
             try:
-                records = converter.replay(self._sections(members))
+                processor.spans.add_trace(self._sections(members))
             except ValueError as error:
                 raise InputError(f"trace {trace.hex()}: {error}") from None
-            accumulator.add(records)
-            for step in filter(None, (record.noted().step for record in records)):
-                gaps |= step.number > last.get(step.loop, step.number) + 1
-                last[step.loop] = step.number
-        totals = accumulator.totals(converter.root, converter.last_ns or 0)
+        totals = processor.totals(processor.spans.standing())
         totals.identity = self._identities[self._run, rank]
         totals.notes, totals.finished = [_SAMPLED], True
-        return totals, gaps
+        return totals, processor.spans.steps_missing
 
     def _sections(self, members: list[tuple[int, bytes, str, bytes]]) -> Iterator[SpanData]:
         """The run's sections, with other libraries' spans taken out from between them."""

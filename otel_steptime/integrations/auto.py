@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from threading import get_ident
+from typing import Any, cast
 
-from otel_steptime import lifecycle
+from opentelemetry.trace import INVALID_SPAN, get_current_span
+
 from otel_steptime.diagnostics import guard
-from otel_steptime.integrations.inference.steps import InferredSteps
 from otel_steptime.integrations.patches import Patches
-from otel_steptime.integrations.probes import probes
-from otel_steptime.timing import current
+from otel_steptime.integrations.phases import Watcher, phases
+from otel_steptime.process import disabled_by_environment, process
+from otel_steptime.record.recorder import Recorder
+from otel_steptime.record.remarks import InferredStepSpan, stop_inferring
+from otel_steptime.record.step import VALIDATION_NAMES, open_steps
+from otel_steptime.record.tape import Edge
 
 _TRAINERS = {
     "lightning.pytorch.trainer.trainer": "lightning",
@@ -19,16 +24,48 @@ _TRAINERS = {
 }
 
 
+class _Inference(Watcher):
+    """Has steps inferred from a run's first phase on, until the script marks one of its own."""
+
+    def __init__(self) -> None:
+        self.seen: set[str] = set()
+        self._recorder: Recorder | None = None
+
+    def before_phase(self, recorder: Recorder, name: str, began: Edge | None) -> None:
+        self.seen.add(name)
+        if recorder is not self._recorder:
+            self._recorder = recorder
+            if all(step.name in VALIDATION_NAMES for step in open_steps(recorder)):
+                recorder.inferring = get_ident()
+                if recorder.device_timer:
+                    recorder.device_timer.choose(step=True)
+                recorder.upkeep()
+        if recorder.inferring is None:
+            return
+        # A section or another library's span stays current, unless it is around the fetch too.
+        span = get_current_span()
+        free = span is INVALID_SPAN or name == "data"
+        if free and not (isinstance(span, InferredStepSpan) and span.is_recording()):
+            inside = recorder.innermost()
+            if inside is None or (inside.step is None and inside.name != "data"):
+                InferredStepSpan(recorder)
+
+    def step_aside(self) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder is not None and recorder is process.recorder:
+            stop_inferring(recorder)
+
+
 class Instrumentation:
     """What `instrument()` returns. As a context manager, it undoes itself."""
 
     def __init__(self) -> None:
-        self._driver = InferredSteps()
+        self._inference = _Inference()
         self._patches = Patches()
 
     def _install(self) -> None:
-        probes.push(self._driver)
-        lifecycle.before_end.append(self._before_end)
+        phases().push(self._inference)
+        process.before_end.append(self._before_end)
         for module, integration in _TRAINERS.items():
             self._patches.when_imported(
                 module,
@@ -48,11 +85,13 @@ class Instrumentation:
 
     def _before_end(self) -> str | None:
         """Why no step was found, if none was."""
-        recorder = current.recorder
-        self._driver.close()
+        recorder = process.recorder
+        self._inference.step_aside()
+        if recorder:
+            recorder.flush()
         if recorder and any(name != "eval" and loop.begun for name, loop in recorder.loops.items()):
             return None
-        seen = self._driver.seen
+        seen = self._inference.seen
         if "backward" in seen:
             why = "backward ran, but no torch.optim optimizer stepped"
         elif seen & {"forward", "data"}:
@@ -65,11 +104,10 @@ class Instrumentation:
         )
 
     def undo(self) -> None:
-        global _active
-        if _active is self:
-            _active = None
-            lifecycle.before_end.remove(self._before_end)
-            probes.remove(self._driver)
+        if process.instrumentation is self:
+            process.instrumentation = None
+            process.before_end.remove(self._before_end)
+            phases().remove(self._inference)
             self._patches.undo()
 
     def __enter__(self) -> Instrumentation:
@@ -79,18 +117,14 @@ class Instrumentation:
         self.undo()
 
 
-_active: Instrumentation | None = None
-
-
 def instrument() -> Instrumentation:
     """Find the steps and their phases with no change to the loop, until `.undo()`."""
-    global _active
-    if current.disabled_by_environment():
+    if disabled_by_environment():
         return Instrumentation()
-    if _active is None:
-        _active = Instrumentation()
-        _active._install()
-    return _active
+    if process.instrumentation is None:
+        process.instrumentation = Instrumentation()
+        process.instrumentation._install()
+    return cast(Instrumentation, process.instrumentation)
 
 
 class Instrumentor:

@@ -2,46 +2,78 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
+import weakref
 from collections.abc import Iterator
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
+from otel_steptime import torch_state
+from otel_steptime.diagnostics import guard
 from otel_steptime.integrations.patches import hide_our_frame
-from otel_steptime.timing import current, torch_state
-from otel_steptime.timing.device import Boundary
+from otel_steptime.process import process
+from otel_steptime.record import values
+from otel_steptime.record.remarks import Remark
+from otel_steptime.record.tape import Edge, Fact, Kind, Outcome
 
 if TYPE_CHECKING:
-    from otel_steptime.integrations.probes import Probes
+    from otel_steptime.integrations.phases import Phases
 
 _ITER_GAP_NS = 5_000_000
+_GUARD = guard("the automatic instrumentation")
+
+
+class LoaderIds:
+    """Numbers that are never used twice, as `id()` may be."""
+
+    def __init__(self) -> None:
+        self.fresh = itertools.count(1)
+        self._known: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def of(self, loader: Any) -> int:
+        with _GUARD:
+            return self._known.setdefault(loader, next(self.fresh))
+        return 0
 
 
 class Batches(Iterator[Any]):
-    _probes: Probes
-    _made: tuple[Boundary, int] | None
+    _phases: Phases
+    _made: tuple[Edge, int, int] | None  # until the first fetch: when `iter()` began and ended
+    _ids: tuple[int, int]  # of its loader and of this pass
+    _ended: bool
 
-    def __init__(
-        self, probes: Probes, loader: Any, iterator: Any, made: tuple[Boundary, int]
-    ) -> None:
-        vars(self).update(_probes=probes, _loader=loader, _iterator=iterator, _made=made)
+    def __init__(self, phases: Phases, loader: Any, iterator: Any, began: Edge) -> None:
+        made = began, process.recorder.clock() if process.recorder else 0, phases.begun
+        ids = phases.loader_ids.of(loader), next(phases.loader_ids.fresh)
+        vars(self).update(_phases=phases, _iterator=iterator, _made=made, _ids=ids, _ended=False)
 
     def __next__(self) -> Any:
-        probes, at = self._probes, None
-        if self._made and current.recorder:  # iter() is part of the first wait, if that follows it
-            at = self._made[0] if current.recorder.clock() - self._made[1] < _ITER_GAP_NS else None
-            self._made = None
-        entered = not torch_state.compiling() and probes.enter("data", self._loader, at)
+        phases, made, began = self._phases, self._made, None
+        if made and process.recorder:  # iter() is part of the first wait, if that follows it
+            follows = process.recorder.clock() - made[1] < _ITER_GAP_NS and made[2] == phases.begun
+            self._made, began = None, made[0] if follows else None
+        entered = not torch_state.compiling() and phases.enter("data", began=began)
         try:
             batch = next(self._iterator)
         except BaseException as error:
             hide_our_frame(error)
-            if entered:
-                probes.leave(error)
-                probes.tell("loader_ended", self._loader)
+            if entered and isinstance(error, StopIteration):
+                self._ended = True
+                phases.leave(None, self._end(ran_out=True), Outcome.DISCARDED)
+            elif entered:
+                phases.leave(error)
             raise
         if entered:
-            probes.leave()
-            probes.tell("fetched", self._loader, batch)
+            gradients, size = sys.modules["torch"].is_grad_enabled(), values.batch_size(batch)
+            phases.leave(fact=Fact(Kind.FETCH, gradients, size, *self._ids, bool(made)))
+            with _GUARD:
+                for watcher in phases.watchers[-1:]:
+                    watcher.fetched(batch)
         return batch
+
+    def _end(self, *, ran_out: bool) -> Fact:
+        return Fact(Kind.PASS_ENDED, source=self._ids[0], pass_id=self._ids[1], ran_out=ran_out)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for `isinstance`
@@ -60,4 +92,6 @@ class Batches(Iterator[Any]):
             setattr(self._iterator, name, value)
 
     def __del__(self) -> None:
-        self._probes.tell("loader_ended", self._loader)
+        if not self._ended and process.recorder and process.recorder.inferring == get_ident():
+            with _GUARD:
+                Remark(self._end(ran_out=False)).post()

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from otel_steptime import attributes
-from otel_steptime.timing import torch_state
-from otel_steptime.timing.section import Section
+from otel_steptime import attributes, torch_state
+from otel_steptime.record.section import Section
 
 
 def compile_backend(backend: str | Callable[..., Any] = "inductor") -> Callable[..., Any]:
@@ -20,14 +19,13 @@ def compile_backend(backend: str | Callable[..., Any] = "inductor") -> Callable[
 
     def logged_backend(graph: Any, example_inputs: list[Any], **options: Any) -> Any:
         operators = sum(node.op.startswith("call_") for node in graph.graph.nodes)
-        section = Section("compile", "compile", {attributes.OPERATORS: operators}).begin()
+        section = Section("compile", "compile", {attributes.OPERATORS: operators}).__enter__()
         try:
             compiled = torch_state.compile_with(backend, graph, example_inputs, options)
         except BaseException as error:
             section.finish(error)
             raise
-        if section.is_recording():
-            section.traced().notable = True
+        section.noted().always_export = True
         section.finish()
         return compiled
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Generic, Literal, ParamSpec, TypeVar
 
 from otel_steptime import attributes
-from otel_steptime.timing import current
-from otel_steptime.timing.section import Section
-from otel_steptime.timing.stopwatch import Stopwatch
-from otel_steptime.timing.torch_state import compiling
+from otel_steptime.process import process
+from otel_steptime.record.section import Section
+from otel_steptime.record.stopwatch import Stopwatch
+from otel_steptime.torch_state import compiling
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class Fastest(Generic[P, T]):
         self._times: list[float] = []
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        if self.decision is not None or compiling() or current.get() is None:
+        if self.decision is not None or compiling() or not (process.recorder or process.start()):
             return self._functions[self.decision or "baseline"](*args, **kwargs)
         arm = self._arm()
         trial = Stopwatch(f"{self._name}: {arm}").run()
@@ -107,4 +107,4 @@ class Fastest(Generic[P, T]):
             attributes.CANDIDATE_NS: round(mean * 1e9),
         }
         with Section(f"{self._name}: decision", attributes=facts) as decision:
-            decision.traced().notable = True
+            decision.noted().always_export = True

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
-from otel_steptime.integrations.driver import Loop
-from otel_steptime.integrations.probes import probes
-from otel_steptime.integrations.trainer import TrainerSteps, missing_extra
+from otel_steptime.integrations.phases import phases
+from otel_steptime.integrations.trainer import Loop, TrainerSteps, missing_extra
 
 try:
     # The same library under its older name, whose Trainer knows only its own Callback.
@@ -36,10 +36,10 @@ class StepTimeCallback(Callback):
         return type(self), ()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._steps.stop()
         self._steps.start()
         # On the class: a spawned worker may be sent the trainer, and a closure cannot be pickled.
-        self._steps.patches.wrap(type(trainer), "save_checkpoint", _as_checkpoint)
+        as_checkpoint = functools.partial(phases().timing, "checkpoint")
+        self._steps.patches.wrap(type(trainer), "save_checkpoint", as_checkpoint)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._steps.stop()
@@ -49,7 +49,7 @@ class StepTimeCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._global_step = trainer.global_step
-        self._steps.train.open(number=trainer.global_step)
+        self._steps.train.begin(number=trainer.global_step)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
@@ -62,7 +62,7 @@ class StepTimeCallback(Callback):
         before, self._global_step = self._global_step, trainer.global_step
         if before == self._global_step:  # still accumulating
             return
-        self._steps.advance(self._steps.train)
+        self._steps.train.next_step()
         every = trainer.log_every_n_steps
         if (
             every
@@ -73,7 +73,7 @@ class StepTimeCallback(Callback):
                 logger.log_metrics(metrics, step=self._global_step - 1)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._steps.train.drop()
+        self._steps.train.end()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         stages = {
@@ -82,7 +82,7 @@ class StepTimeCallback(Callback):
             "predict": trainer.predicting,
         }
         self._steps.eval = Loop(next((name for name, on in stages.items() if on), "eval"))
-        self._steps.eval.open()
+        self._steps.eval.begin()
 
     def on_validation_batch_end(
         self,
@@ -94,26 +94,14 @@ class StepTimeCallback(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         self._steps.eval.add_batch(batch)
-        self._steps.advance(self._steps.eval)
+        self._steps.eval.next_step()
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._steps.eval.drop()
+        self._steps.eval.end()
 
     on_test_start = on_predict_start = on_validation_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
     on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
-
-
-def _as_checkpoint(save: Any) -> Any:
-    def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
-        entered = probes.enter("checkpoint")
-        try:
-            return save(*args, **kwargs)
-        finally:
-            if entered:
-                probes.leave()
-
-    return save_checkpoint
 
 
 def add_callback(trainer: Any) -> None:

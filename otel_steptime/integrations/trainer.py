@@ -1,43 +1,77 @@
-"""What the Lightning and Transformers callbacks share."""
+"""How a trainer's callback begins and ends steps. The phases time what is inside them."""
 
 from __future__ import annotations
 
-from otel_steptime import lifecycle
-from otel_steptime.integrations.driver import Driver, Loop
+from collections.abc import Mapping
+from typing import Any
+
 from otel_steptime.integrations.patches import Patches
-from otel_steptime.integrations.probes import probes
-from otel_steptime.timing import current
+from otel_steptime.integrations.phases import Watcher, phases
+from otel_steptime.process import process
+from otel_steptime.record import values
+from otel_steptime.record.step import OpenEndedStep
+from otel_steptime.record.tape import Edge, Outcome
+from otel_steptime.run import current_engine
 
 
-class TrainerSteps(Driver):
-    """The trainer says where steps end, and the probes time what is inside them."""
+class Loop:
+    """Steps that follow one another, each begun on the chance that there is one."""
 
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._step = OpenEndedStep(name)
+
+    @property
+    def running(self) -> bool:
+        return self._step.is_recording()
+
+    def begin(self, number: int | None = None, at: Edge | None = None) -> None:
+        """Begin a step, unless one is running."""
+        if not self.running:
+            self._step = OpenEndedStep(self._name, number)
+            self._step.__enter__()
+            if at is not None:
+                self._step.begin_at(at)
+
+    def add_batch(self, batch: object, counts: Mapping[str, Any] | None = None) -> None:
+        if self.running:
+            self._step.noted().add_batch(values.batch_size(batch))
+            values.add_counts(self._step.noted(), counts or {})
+
+    def next_step(self) -> None:
+        if self.running:
+            self._step.finish()
+        self.begin()
+
+    def end(self, error: BaseException | None = None) -> None:
+        """The running step was none, unless `error` says that it failed."""
+        if self.running:
+            self._step.finish(error, Outcome.DONE if error else Outcome.INTERRUPTED)
+
+
+class TrainerSteps(Watcher):
     def __init__(self) -> None:
         self.train, self.eval = Loop("train"), Loop("eval")
         self.patches = Patches()
 
     def start(self) -> None:
-        if current.get() is not None:
-            probes.push(self)
+        self.stop()
+        if process.recorder or process.start():
+            phases().push(self)
             self.metrics()
 
     def stop(self, error: BaseException | None = None) -> None:
-        if self in probes.drivers:
-            probes.leave(error)
-            self.eval.drop(error)
-            self.train.drop(error)
-        probes.remove(self)
+        if self in phases().watchers:
+            phases().leave(error)
+            self.eval.end(error)
+            self.train.end(error)
+        phases().remove(self)
         self.patches.undo()
-
-    @staticmethod
-    def advance(loop: Loop) -> None:
-        loop.complete()
-        loop.open()
 
     @staticmethod
     def metrics() -> dict[str, float]:
         """Training's averages since the last call, for the trainer's logger."""
-        engine = lifecycle.current_engine()
+        engine = current_engine()
         info = engine.step_info("train", reader="trainer") if engine else {}
         return {f"steptime/{key}": value for key, value in info.items() if key != "step"}
 

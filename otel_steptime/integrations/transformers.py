@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from otel_steptime.integrations.driver import Phase
-from otel_steptime.integrations.probes import probes
+from otel_steptime.integrations.phases import phases
 from otel_steptime.integrations.trainer import TrainerSteps, missing_extra
-from otel_steptime.timing.device import Boundary
-from otel_steptime.timing.recorder import Recorder
+from otel_steptime.record.recorder import Recorder
+from otel_steptime.record.tape import Edge, Outcome
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -23,17 +22,18 @@ class _Steps(TrainerSteps):
     control: Any = None
     evaluating = False
 
-    def begin(self, recorder: Recorder, name: str, subject: Any, at: Boundary | None) -> Phase:
+    def before_phase(self, recorder: Recorder, name: str, began: Edge | None) -> None:
         if name == "data" and (self.evaluating or self.control.should_evaluate):
-            self.eval.open(at)
-        return Phase(name, at)
+            self.eval.begin(at=began)
 
-    def fetched(self, loader: Any, batch: Any) -> None:
-        loop = self.eval if self.eval.step else self.train
-        loop.add_batch(batch)
+    def fetched(self, batch: Any) -> None:
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-        if loop.step and mask is not None and getattr(mask, "ndim", 0) == 2:
-            loop.step.add_counts({"tokens": mask.count_nonzero()})
+        counts = (
+            {"tokens": mask.count_nonzero()}
+            if mask is not None and getattr(mask, "ndim", 0) == 2
+            else None
+        )
+        (self.eval if self.eval.running else self.train).add_batch(batch, counts)
 
 
 class StepTimeCallback(TrainerCallback):
@@ -45,14 +45,13 @@ class StepTimeCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         steps = self._steps
-        steps.stop()
         steps.control = control
         steps.start()
         # By `on_log`, the integrations that report have had their turn already.
         steps.patches.wrap(Trainer, "log", self._with_metrics)
         steps.patches.wrap(Trainer, "evaluation_loop", self._as_eval)
         if not args.eval_on_start:
-            steps.train.open(number=state.global_step)
+            steps.train.begin(number=state.global_step)
         else:
             control.should_evaluate = True  # as it is about to; `on_evaluate` clears it
 
@@ -69,42 +68,42 @@ class StepTimeCallback(TrainerCallback):
         def as_eval(*args: Any, **kwargs: Any) -> Any:
             if self._saving:  # not yet, it turns out
                 self._saving = False
-                probes.leave(StopIteration())
+                phases().leave(outcome=Outcome.DISCARDED)
             self._steps.evaluating = True
             try:
                 return evaluation_loop(*args, **kwargs)
             finally:
                 self._steps.evaluating = False
-                self._steps.eval.drop()
+                self._steps.eval.end()
 
         return as_eval
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._steps.train.open(number=state.global_step)
+        self._steps.train.begin(number=state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._steps.advance(self._steps.train)
+        self._steps.train.next_step()
         self.on_log(args, state, control)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._steps.eval.step:
-            self._steps.advance(self._steps.eval)
+        if self._steps.eval.running:
+            self._steps.eval.next_step()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._steps.eval.drop()
+        self._steps.eval.end()
         self.on_log(args, state, control)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # It logs, evaluates and saves in that order, and no event says that a save begins.
         if control.should_save and not (control.should_log or control.should_evaluate):
-            self._saving = self._saving or probes.enter("checkpoint")
+            self._saving = self._saving or phases().enter("checkpoint")
 
     on_epoch_end = on_log
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saving:
             self._saving = False
-            probes.leave()
+            phases().leave()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.on_save(args, state, control)  # in case another callback called the save off

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-import itertools
 import json
 import os
 import socket
@@ -21,20 +20,20 @@ from pathlib import Path
 from typing import Any
 
 from otel_steptime.diagnostics import guard
-from otel_steptime.export import folder, ids
+from otel_steptime.process import process
 from otel_steptime.ranks import launch
 from otel_steptime.settings import variable
-from otel_steptime.summary.totals import Identity
-from otel_steptime.timing.torch_state import process_group_store
+from otel_steptime.sinks import folder, ids
+from otel_steptime.stats.totals import Identity
+from otel_steptime.torch_state import process_group_store
 
 _STORE_TIMEOUT = timedelta(seconds=3)
 _POLL_S = 0.02
-_ordinals = itertools.count()  # ranks that call setup again do so together
 
 
 class Group:
     def __init__(self, service: str, run_id: str | None, *, alone: bool) -> None:
-        self._ordinal = next(_ordinals)
+        self._ordinal = next(process.run_ordinals)
         place = launch.Launch() if alone else launch.detect()
         if run_id and launch.attempt():
             run_id += f".{launch.attempt()}"

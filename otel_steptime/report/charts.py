@@ -7,9 +7,9 @@ from collections import defaultdict
 from html import escape
 from statistics import median
 
-from otel_steptime.summary.model import Loop, SlowestStep, Summary
-from otel_steptime.summary.totals import Path
-from otel_steptime.summary.units import duration, percent
+from otel_steptime.stats.model import Loop, SlowestStep, Summary
+from otel_steptime.stats.totals import Path
+from otel_steptime.stats.units import duration, percent
 
 _COLOURS = 7
 _MAX_DEPTH = 12

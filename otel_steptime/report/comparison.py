@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from otel_steptime.report.tables import Block, Line, Table
-from otel_steptime.summary.model import HistoryPoint, Loop, Summary
-from otel_steptime.summary.units import UNKNOWN, duration, rate
+from otel_steptime.stats.model import HistoryPoint, Loop, Summary
+from otel_steptime.stats.units import UNKNOWN, duration, rate
 
 _STANDARD_ERRORS = 3
 _GROUPS = 8

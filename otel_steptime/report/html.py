@@ -6,8 +6,8 @@ from html import escape
 from importlib.resources import files
 
 from otel_steptime.report import charts, tables
-from otel_steptime.summary.model import Summary
-from otel_steptime.summary.units import duration, percent, rate
+from otel_steptime.stats.model import Summary
+from otel_steptime.stats.units import duration, percent, rate
 
 _MAX_CHARTS = 4
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from otel_steptime.report import tables
-from otel_steptime.summary.model import Summary
+from otel_steptime.stats.model import Summary
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 

@@ -6,7 +6,7 @@ import contextlib
 import sys
 
 from otel_steptime.report import tables
-from otel_steptime.summary.model import Summary
+from otel_steptime.stats.model import Summary
 
 
 def print_text(text: str) -> None:

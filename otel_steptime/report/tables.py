@@ -10,9 +10,9 @@ from statistics import median
 from typing import TypeVar
 from urllib.parse import quote, urlencode
 
-from otel_steptime.summary.model import Loop, SectionRow, StepPart, Summary, Times
-from otel_steptime.summary.totals import Path
-from otel_steptime.summary.units import duration, percent, rate
+from otel_steptime.stats.model import Loop, SectionRow, StepPart, Summary, Times
+from otel_steptime.stats.totals import Path
+from otel_steptime.stats.units import duration, percent, rate
 
 Item = TypeVar("Item", SectionRow, StepPart)
 _MAX_SIBLINGS = 24

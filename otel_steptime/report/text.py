@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from otel_steptime.report import tables
-from otel_steptime.summary.model import Summary
+from otel_steptime.stats.model import Summary
 
 _job_random_state = random.getstate()  # rich draws from the global `random` when it is imported
 try:

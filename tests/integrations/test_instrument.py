@@ -384,10 +384,9 @@ def test_a_teacher_in_a_section_of_the_scripts_is_part_of_training(job):
 
 
 @pytest.mark.parametrize(
-    ("style", "batches"), [("section", 5), ("count", 6), ("steps", 6), ("step", 6), ("data", 3)]
+    ("style", "batches"), [("section", 6), ("count", 6), ("steps", 6), ("step", 6), ("data", 3)]
 )
 def test_validation_first_with_the_scripts_own_calls_in_it(job, run, style, batches):
-    """Where a section forces a guess, the first batch is lost, and no figure is wrong."""
     net, _, loader = job
     held_out = DataLoader(torch.ones(6, 2), 2)
 

@@ -105,5 +105,5 @@ def test_a_batch_takes_what_it_takes_however_the_script_is_written(start, seed):
         assert rate["min"] == rate["max"] == pytest.approx(tokens / (2 + habit["teacher"])), habit
     assert "train/in module" not in parts(loop()) and "train/in dataset" not in parts(loop())
     if habit["validate"] != "never":
-        assert loop("eval")["steps"] >= 6, habit  # a wrong guess may cost a pass its first batch
+        assert loop("eval")["steps"] == 9, habit
         assert loop("eval")["throughput"]["samples"]["mean"] == 2, habit

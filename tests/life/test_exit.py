@@ -10,7 +10,6 @@ import pytest
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 import otel_steptime as st
-from otel_steptime.summary.accumulator import Accumulator
 from tests.support import eventually, finish, launch, loop, python, script, spend
 
 # Far below the 30 s of the plain SDK, and with room for a busy machine above our 3 s.
@@ -188,7 +187,7 @@ def test_trouble_never_reaches_the_job_or_hides_its_exception(
     }
     start(**settings.get(fault, {}))
     if fault == "bug":
-        monkeypatch.setattr(Accumulator, "add", raises)
+        monkeypatch.setattr(st.SummaryProcessor, "take", raises)
     if fault == "full disk":
         (tmp_path / "rank-0.spans.jsonl").unlink()
         (tmp_path / "rank-0.spans.jsonl").symlink_to("/dev/full")
@@ -262,7 +261,7 @@ def test_we_do_not_bring_a_full_collection_into_the_steps(tmp_path, setup_comes)
         if {setup_comes == "first"}:
             st.setup()
         import torch
-        import otel_steptime.run
+        import otel_steptime.engine
         gc.collect(), gc.disable()
         kept = [[] for _ in range(300_000)]
         while gc.get_count()[2] < gc.get_threshold()[2] - 2:

@@ -12,8 +12,8 @@ import pytest
 import otel_steptime as st
 from otel_steptime import attributes, testing
 from otel_steptime.cli.inputs import load_summary
-from otel_steptime.summary.saved import SCHEMA, totals_from_json, totals_to_json
-from tests.support import ROOT
+from otel_steptime.stats.saved import SCHEMA, totals_from_json, totals_to_json
+from tests.support import ROOT, python
 
 SAVED = Path(__file__).with_name("format-1")
 
@@ -78,7 +78,9 @@ def test_saved_totals_are_written_back_with_every_key_and_value():
 
 def test_the_schema_lists_each_field_of_the_totals():
     for kind, keys in SCHEMA.items():
-        assert keys.replace("?", "").split() == [field.name for field in dataclasses.fields(kind)]
+        assert keys.replace("?", "").split() == [
+            field.name for field in dataclasses.fields(kind) if not field.name.startswith("_")
+        ]
 
 
 def test_totals_that_lack_a_figure_are_refused_and_not_read_as_zero():
@@ -88,8 +90,8 @@ def test_totals_that_lack_a_figure_are_refused_and_not_read_as_zero():
 
 
 # Each may import only those before it.
-LAYERS = """attributes diagnostics timing summary settings report export live ranks sigterm pipeline
-ending run lifecycle testing integrations cli __main__ __init__"""
+LAYERS = """process attributes diagnostics torch_state record fold stats settings report sinks ranks
+sigterm stall ending engine run testing integrations cli __main__ __init__"""
 
 
 def test_imports_run_one_way():
@@ -99,7 +101,27 @@ def test_imports_run_one_way():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("otel_steptime"):
                 for used in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    reads_model_only = own.parts[0] != "report" or used in ("summary", "report")
+                    reads_model_only = own.parts[0] != "report" or used in ("stats", "report")
                     if order.index(used) > order.index(own.parts[0]) or not reads_model_only:
                         wrong.add((own.as_posix(), used))
-    assert wrong == {("summary/model", "report")}  # `str(summary)`
+    wrong -= {("process", used) for used in ("record", "run", "sigterm")}  # it holds theirs
+    assert wrong == {("stats/model", "report")}  # `str(summary)`
+
+
+def test_each_module_can_be_imported_first_and_by_its_path():
+    code = """if True:
+        import importlib, pkgutil, sys, otel_steptime
+        for found in list(pkgutil.walk_packages(otel_steptime.__path__, "otel_steptime.")):
+            if not found.name.endswith(("__main__", ".lightning", ".transformers")):
+                for name in [name for name in sys.modules if name.startswith("otel_steptime")]:
+                    del sys.modules[name]
+                exec(f"import {found.name} as module")
+                assert module is sys.modules[found.name]
+                print(found.name)
+    """
+    assert "otel_steptime.stats.model" in python("-c", code)[0].split()
+
+
+def test_a_section_imported_by_its_path_starts_a_run():
+    code = "from otel_steptime.record.section import section\nwith section('load'): pass"
+    assert "load" in python("-c", code)[1]

@@ -7,8 +7,8 @@ import pytest
 
 import otel_steptime as st
 from otel_steptime.ranks import launch as launchers
-from otel_steptime.summary.merge import Merger
-from otel_steptime.summary.saved import totals_from_json
+from otel_steptime.stats.merge import Merger
+from otel_steptime.stats.saved import totals_from_json
 from tests.support import finish, launch, spend
 
 

@@ -9,9 +9,8 @@ import torch
 from pytest import approx
 
 import otel_steptime as st
-from otel_steptime.summary import intervals
-from otel_steptime.summary.distribution import Distribution
-from otel_steptime.timing import tree
+from otel_steptime.fold import intervals, tree
+from otel_steptime.stats.distribution import Distribution
 from tests.support import loop, parts, rows, slow_loader, spend, totals
 
 

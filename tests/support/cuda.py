@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
+from otel_steptime.record import cuda as adapter
 from otel_steptime.testing import FakeClock, SimulatedDevice
-from otel_steptime.timing import cuda as adapter
 
 
 class Simulated:
@@ -83,6 +83,7 @@ class FakeCuda(Simulated):
         }
         for name, fake in fakes.items():
             monkeypatch.setattr(torch.cuda, name, fake)
+        monkeypatch.setattr(torch.accelerator, "current_stream", fakes["current_stream"])
         monkeypatch.setattr(
             torch._C, "_cuda_hasPrimaryContext", lambda i: gpus[i].initialized, raising=False
         )

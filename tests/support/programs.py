@@ -203,7 +203,9 @@ def spans(capture):
 
     found = defaultdict(list)
     for span in sorted(capture.spans, key=lambda span: (span.start_time, span.end_time)):
-        values = {key: value for key, value in span.attributes.items() if "run_id" not in key}
+        values = dict(span.attributes)
+        del values["steptime.run_id"]
+        values.pop("steptime.gc_ns", None)  # the export's thread collects when it will
         found[values["steptime.path"]].append(
             {
                 "times": [span.start_time - zero, span.end_time - zero],

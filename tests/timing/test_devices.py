@@ -6,7 +6,8 @@ import torch
 from pytest import approx
 
 import otel_steptime as st
-from otel_steptime.timing import device_timer, recorder
+from otel_steptime.fold import device_times
+from otel_steptime.record import device_timer
 from tests.support import findings, loop, rows, spend, totals
 from tests.support.cuda import FakeCuda, Simulated
 
@@ -86,11 +87,11 @@ def test_pending_events_stay_bounded_when_nobody_reads_the_summary(sim):
 
 def test_a_hung_device_holds_up_neither_memory_nor_shutdown(sim):
     launch(sim, "all_reduce", math.inf)
-    for _ in range(2 * recorder.MAX_WAITING):
+    for _ in range(2 * device_times.MAX_WAITING):
         spend(sim.clock, "spin", 0.001)
-    assert rows()["spin"]["count"] >= recorder.MAX_WAITING - 1
+    assert rows()["spin"]["count"] >= device_times.MAX_WAITING - 1
     st.shutdown()
-    assert rows()["spin"]["count"] == 2 * recorder.MAX_WAITING
+    assert rows()["spin"]["count"] == 2 * device_times.MAX_WAITING
     assert st.summary().to_dict()["run"]["host_fallbacks"]["events unfinished"] > 0
 
 

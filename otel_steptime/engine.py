@@ -1,0 +1,315 @@
+"""One run's working parts: wires the recorder, the fold and the sinks, and ends them in order."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
+
+from otel_steptime import stall
+from otel_steptime.diagnostics import OwnThread, describe, guard, warn
+from otel_steptime.ending import Ending
+from otel_steptime.fold.finished import Sink
+from otel_steptime.fold.fold import Fold, TapeReader
+from otel_steptime.process import process
+from otel_steptime.ranks.group import Group
+from otel_steptime.record.collector import CollectorProbe, collect_if_nearly_due
+from otel_steptime.record.cuda import CudaDevice
+from otel_steptime.record.device import Clock, Device
+from otel_steptime.record.device_timer import DeviceTimer
+from otel_steptime.record.recorder import Recorder
+from otel_steptime.record.tape import Block
+from otel_steptime.report import stderr, tables
+from otel_steptime.settings import Settings
+from otel_steptime.sinks import otlp
+from otel_steptime.sinks.debug_log import DebugLog
+from otel_steptime.sinks.destinations import (
+    ExporterDestination,
+    ProviderDestination,
+    default_service_name,
+)
+from otel_steptime.sinks.folder import RunFolder
+from otel_steptime.sinks.hooks import Hooks
+from otel_steptime.sinks.outbox import Batching, Destination, Outbox
+from otel_steptime.sinks.progress import Progress, StepInfo
+from otel_steptime.sinks.spans import SpanSink
+from otel_steptime.stats.model import Summary
+from otel_steptime.stats.processor import SummaryProcessor, summarize
+from otel_steptime.stats.totals import Identity, Totals, main_loop
+
+_DEVICE_WAIT_S = 5.0
+_TICK_S = 1.0
+_SNAPSHOT_S = 15.0
+_FIRST_WRITE_S = 10.0
+_EAGER_SEARCHES = 200  # steps that each look for a process group; after them, one a second does
+
+
+class Engine:
+    """A run's working parts. Users hold a `Run`, which has only the names that we promise."""
+
+    def __init__(self, settings: Settings, *, alone: bool, otel_variables: bool) -> None:
+        self.settings = settings
+        self.notes: list[str] = []
+        batching = otlp.batching() if otel_variables else Batching()
+        targets = self._targets() if otel_variables else []
+        self.folder = RunFolder(Path(settings.run_dir)) if settings.run_dir else None
+        service = describe(settings.service_name or _service_of(settings))
+        self._group = Group(service, settings.run_id, alone=alone)
+
+        clock = settings.clock or time.perf_counter_ns
+        probes = [CollectorProbe(clock)]
+        recorder = self.recorder = Recorder(
+            clock, _device_timer(settings, clock), probes, nvtx=settings.nvtx
+        )
+        self.spans = SpanSink(self.identity, settings.trace_every, settings.trace_ranks)
+        self.spans.outboxes += [Outbox(each, batching) for each in self._destinations(targets)]
+        self.processor = SummaryProcessor(settings.warmup_steps)
+        self.processor.receipts = self.spans.receipt
+        self.progress, self.hooks, log = (
+            Progress(settings.log_every),
+            Hooks(settings.hooks),
+            DebugLog(),
+        )
+        sinks: list[Sink] = [self.spans, self.processor, self.progress, log]
+        if self.hooks.hooks:
+            sinks.append(self.hooks)
+            recorder.on_fetch = self.hooks.call
+        self._fold = Fold(sinks, settings.warmup_steps, [probe.name for probe in probes])
+        self.reader = TapeReader(recorder, self._fold)
+        recorder.flush, recorder.upkeep = self.reader.flush, self._upkeep
+        recorder.span_context = self._span_context
+        recorder.flush_each_step = bool(self.hooks.hooks or settings.log_every or log.wanted)
+
+        self._stall = settings.stall_after and stall.StallWatch(recorder, settings.stall_after)
+        self._began_ns = clock()
+        self._next_second = 0.0
+        self._eager_searches = _EAGER_SEARCHES
+        self._end_lock = threading.RLock()
+        self._stopped = threading.Event()
+        self._ender: threading.Thread | None = None
+        self._ending: Ending | None = None
+        self._began = time.monotonic()
+
+    @property
+    def identity(self) -> Identity:
+        return self._group.identity
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopped.is_set()
+
+    @property
+    def ending_here(self) -> bool:
+        return self._ender is threading.current_thread()
+
+    def _targets(self) -> list[otlp.Target]:
+        settings = self.settings
+        if settings.endpoint is None and (settings.exporter or settings.tracer_provider):
+            return []  # an argument beats the variables
+        try:
+            return otlp.targets(settings.endpoint)
+        except otlp.ForkedGrpcError as error:
+            warn(str(error))
+            return []
+
+    def _destinations(self, targets: list[otlp.Target]) -> Iterator[Destination]:
+        settings = self.settings
+        common = (self.recorder.epoch_ns, lambda: self.identity)
+        for target in targets:
+            yield ExporterDestination(target.exporter, target.name, *common)
+        if settings.exporter is not None:
+            yield ExporterDestination(settings.exporter, type(settings.exporter).__name__, *common)
+        if settings.tracer_provider is not None:
+            yield ProviderDestination(settings.tracer_provider, *common)
+        if self.folder:
+            yield ExporterDestination(self.folder, "the run folder", *common)
+
+    def begin(self) -> None:
+        for probe in self.recorder.probes:
+            probe.start()
+        self._claim_folder()
+        self._snapshot()
+        if self.folder:
+            self.folder.writer.flush(_FIRST_WRITE_S)
+        if self.spans.outboxes or self._stall:
+            OwnThread("watch", self._watch, hurried=self._stopped).start()
+        collect_if_nearly_due()
+        self._began_ns = self.recorder.clock()
+
+    def _upkeep(self) -> None:
+        """What has to be done on the job's own thread."""
+        if self._eager_searches == _EAGER_SEARCHES and not self.stopped:  # before the first step
+            collect_if_nearly_due()
+        due = (now := time.monotonic()) >= self._next_second
+        if due or self._eager_searches:
+            self._eager_searches = max(0, self._eager_searches - 1)
+            self.recorder.upkeep_each_step = bool(
+                self._eager_searches or self.recorder.flush_each_step
+            )
+            self._search_for_ranks()
+        if due:
+            self._next_second = now + 1
+            if process.sigterm:
+                process.sigterm.rearm()
+        self.hooks.deliver()
+        with contextlib.suppress(IndexError):  # another thread's loop may take a line first
+            while self.progress.lines:
+                line = self.progress.lines.popleft()
+                if self.identity.rank == 0:
+                    stderr.print_text(tables.printable(line))
+
+    def _search_for_ranks(self) -> None:
+        if self._group.search():
+            self.spans.identity = self.identity
+            self._claim_folder()
+
+    def _span_context(self, block: Block | None) -> SpanContext:
+        if self.recorder.inferring is not None and (block is None or block.step is None):
+            with self.reader.settled():
+                block = block or self.reader.placer.running_step()
+                lineage = self.reader.placer.lineage(block) if block else []
+        else:
+            lineage = [block, *block.ancestors()][::-1] if block else []
+        if block is None:
+            return INVALID_SPAN_CONTEXT
+        root = next((each for each in reversed(lineage) if each.is_step), lineage[0])
+        return self.spans.span_context(block, root)
+
+    def _claim_folder(self, *, now: bool = False) -> None:
+        if self.folder and (now or self._group.id_is_final):
+            with guard("writing the run folder"):
+                self.folder.claim(self.identity)
+
+    def _watch(self) -> None:
+        """What must go on while the job's own thread is busy, or stuck."""
+        tick_s = min(_TICK_S, (self.settings.stall_after or math.inf) / 4)
+        saved = self._began
+        while not self._stopped.wait(tick_s):
+            with guard("the background watch"):
+                self.reader.flush()
+                if self._stall:
+                    for text, span in self._stall.check(self._running()):
+                        stderr.print_text(text)
+                        with self.reader.settled():
+                            self.spans.send_notice(span)
+                # Often at first, for a job that is killed young.
+                now = time.monotonic()
+                if now - saved >= min(_SNAPSHOT_S, saved - self._began):
+                    saved = now
+                    self._claim_folder(now=now - self._began > _SNAPSHOT_S)
+                    self._snapshot()
+
+    def _running(self) -> list[stall.Lineage]:
+        with self.reader.settled():
+            return stall.running(self.recorder, self.reader.placer)
+
+    def _snapshot(self) -> None:
+        if self.folder and self.folder.path:
+            with guard("writing the run folder"):
+                with self.reader.settled():
+                    totals = self._totals()
+                self.folder.save(totals, None if self.identity.rank else lambda: summarize(totals))
+
+    def _totals(self, *, finished: bool = False) -> Totals:
+        recorder = self.recorder
+        standing = self._fold.standing(self._began_ns, recorder.clock(), self.reader.unfolded())
+        totals = self.processor.totals(standing)
+        totals.identity = self.identity
+        totals.timing = recorder.device_timer.mode if recorder.device_timer else "host"
+        totals.export = self.spans.export(self.processor.calls)
+        totals.data_parallel_size = self.settings.data_parallel_size
+        totals.finished = finished
+        totals.notes = list(self.notes)
+        if self.settings.timing in ("events", "sync") and totals.timing == "host":
+            totals.notes.append(
+                f"timing={self.settings.timing!r} was asked for, but no section ran while the "
+                "job used the CUDA device: these are the host's times."
+            )
+        return totals
+
+    def summary(self) -> Summary:
+        if self._ending:
+            return self._ending.summary
+        with self.reader.settled(_DEVICE_WAIT_S, hurry=True):
+            totals = self._totals()
+        return summarize(totals)
+
+    def step_info(self, loop: str | None, reader: str = "user") -> StepInfo:
+        with contextlib.nullcontext() if self.stopped else self.reader.settled(hurry=True):
+            main = main_loop([each.running_totals for each in self.processor.loops.values()])
+            return self.progress.since_last(loop or (main.name if main else None), reader)
+
+    def whereabouts(self) -> str:
+        """Where the job is now, as the end of a sentence."""
+        for lineage in self._running()[-1:]:
+            step = stall.step_of(lineage)
+            return f" in {'/'.join(stall.path_of(lineage))}" + (
+                f", step {step.number}" if step else ""
+            )
+        return ""
+
+    def end(self, deadline: Callable[[], float]) -> None:
+        """Once only. `deadline` is infinite until SIGTERM has come."""
+        with self._end_lock:
+            if self.stopped:
+                return
+            self._stopped.set()
+            self._ender = threading.current_thread()
+            try:
+                with guard("ending the run"):
+                    self._end(deadline)
+            finally:
+                self._ender = None
+                self._stop_probes()
+                self.spans.stop()
+                if self.folder:
+                    self.folder.writer.stop()
+
+    def _end(self, deadline: Callable[[], float]) -> None:
+        self._search_for_ranks()
+        self._claim_folder(now=True)
+        self.recorder.end_open_sections()
+        wait_s = min(_DEVICE_WAIT_S, (deadline() - time.monotonic()) / 4)
+        with self.reader.settled(max(0.0, wait_s), final=True):
+            totals = self._totals(finished=True)
+            began_ns = self._began_ns + self.recorder.epoch_ns
+            self._ending = ending = Ending(
+                self.settings,
+                self._group,
+                self.folder,
+                self.spans,
+                totals,
+                summarize(totals),
+                began_ns,
+            )
+        self._upkeep()
+        ending.carry_out(self.processor.calls, deadline)
+        self.hooks.call("end", ending.summary)
+
+    def disown(self) -> None:
+        """In a forked child, where the run is the parent's."""
+        self.recorder.disown()
+        self._stop_probes()
+
+    def _stop_probes(self) -> None:
+        for probe in self.recorder.probes:
+            probe.stop()
+
+
+def _service_of(settings: Settings) -> object:
+    resource = getattr(settings.tracer_provider, "resource", None)
+    return resource.attributes.get("service.name") if resource else default_service_name()
+
+
+def _device_timer(settings: Settings, clock: Clock) -> DeviceTimer | None:
+    device = settings.device
+    if settings.timing == "host" or isinstance(device, str):
+        return None
+    if not isinstance(device, Device):
+        device = CudaDevice(device)
+    return DeviceTimer(device, clock, sync=settings.timing == "sync")

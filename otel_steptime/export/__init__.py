@@ -1,1 +1,0 @@
-"""Turns ended sections into spans, and ships or stores them."""

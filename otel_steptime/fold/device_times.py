@@ -1,0 +1,79 @@
+"""Holds blocks back until the device has reached them, and puts its times on the host's clock."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from otel_steptime.diagnostics import on_own_thread
+from otel_steptime.fold.finished import DeviceTimes
+from otel_steptime.record.tape import Block
+from otel_steptime.record.timeline import Mark
+
+MAX_WAITING = 8192
+_STARVED_NS = 50_000
+_UNFINISHED = "events unfinished"
+
+
+class DeviceWait:
+    def __init__(self) -> None:
+        self.held: deque[Block] = deque()
+
+    def release(self, blocks: list[Block], wait_s: float, *, give_up: bool) -> list[Block]:
+        """Those held and `blocks`, in order, up to the first that the device has not reached."""
+        held, ready = self.held, []
+        held.extend(blocks)
+        while held:
+            block = held[0]
+            pending = block.ended is not None and block.ended.event is not None
+            if pending or (block.notes is not None and block.notes.downloads):
+                downloads = block.notes.downloads if block.notes else ()
+                if give_up or len(held) > MAX_WAITING:
+                    for download in downloads:
+                        download.give_up()
+                elif pending or on_own_thread() or not all(d.poll(wait_s) for d in downloads):
+                    break
+                if block.notes:
+                    block.notes.downloads = ()
+            ready.append(held.popleft())
+        return ready
+
+
+class DeviceClocks:
+    """The offset of each stream's clock. It moves only between steps, so children stay inside."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[object, int] = {}
+        self._last_ns: dict[object, int] = {}
+
+    def offset(self, mark: Mark | None, *, between_steps: bool) -> int | None:
+        if mark is None or mark.fallback or mark.event is not None:
+            return None
+        offset = self._offsets.get(mark.timeline)
+        if offset is None or between_steps:
+            gap = mark.device_ns - self._last_ns.get(mark.timeline, mark.device_ns)
+            back = mark.offset_ns if offset is None else offset - max(0, gap)
+            offset = self._offsets[mark.timeline] = max(mark.offset_ns, back)
+        return offset
+
+    def times(self, block: Block, end_ns: int, offset: int | None) -> tuple[int, int, DeviceTimes]:
+        """A block's start and end: the device's where its marks were read, else the host's."""
+        start_ns, began, ended = block.start_ns, block.began, block.ended
+        assert ended is not None
+        host_ns = end_ns - start_ns
+        fallback = ended.fallback or (began and began.fallback)
+        if ended.event is not None or (began is not None and began.event is not None):
+            fallback = _UNFINISHED
+        if fallback:
+            return start_ns, end_ns, DeviceTimes(host_ns, None, False, fallback)
+        self._last_ns[ended.timeline] = ended.device_ns
+        if began is None or offset is None or began.timeline is not ended.timeline:
+            end_ns = ended.device_ns + (self.offset(ended, between_steps=False) or 0)
+            return start_ns, max(start_ns, end_ns), DeviceTimes(host_ns, None)
+        device_ns = ended.device_ns - began.device_ns
+        slack = max(_STARVED_NS, device_ns // 20)
+        starved = (
+            began.device_ns + began.offset_ns - began.host_ns < slack
+            and ended.device_ns + ended.offset_ns - ended.host_ns < slack
+        )
+        times = tuple.__new__(DeviceTimes, (host_ns, device_ns, starved, None))
+        return began.device_ns + offset, ended.device_ns + offset, times

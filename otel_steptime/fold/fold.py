@@ -1,0 +1,291 @@
+"""Turns the tape into finished sections and steps, and hands them to the sinks.
+
+stats/processor.py is the sink that makes the summary's rows, and sinks/spans.py the one that
+exports.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from otel_steptime.diagnostics import guard
+from otel_steptime.fold import intervals
+from otel_steptime.fold.device_times import DeviceClocks, DeviceWait
+from otel_steptime.fold.finished import NO_NOTES, Batch, FinishedSection, FinishedStep, Sink, Trace
+from otel_steptime.fold.placing import StepPlacer
+from otel_steptime.fold.tally import MAX_TRACE_SPANS, OpenTrace, Tally
+from otel_steptime.fold.tree import Node, Tree
+from otel_steptime.record.recorder import Recorder
+from otel_steptime.record.tape import Block, Outcome
+
+_new: Any = tuple.__new__  # makes a named tuple three times as fast as calling its class
+_DISCARDED = Outcome.DISCARDED
+_FOLDING = guard("counting sections")
+
+
+class TapeReader:
+    """Takes a run's blocks off the tape, and folds those whose step and times are known."""
+
+    def __init__(self, recorder: Recorder, fold: Fold) -> None:
+        self.busy = False
+        self.placer = StepPlacer(recorder)
+        self._recorder = recorder
+        self._fold = fold
+        self._device_wait = DeviceWait()
+        self._lock = threading.RLock()
+
+    def flush(self) -> None:
+        """It waits for nothing, not even for another thread's flush."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._read()
+            finally:
+                self._lock.release()
+
+    @contextmanager
+    def settled(
+        self, wait_s: float = 0.0, *, hurry: bool = False, final: bool = False
+    ) -> Iterator[None]:
+        """Fold all that can be, and keep the figures still. `final` gives up on the device."""
+        with self._lock:
+            if final:
+                with guard("reading the device"):
+                    self._read(wait_s)
+            self._read(0.0 if final else wait_s, hurry=hurry, give_up=final)
+            yield
+
+    def _read(self, wait_s: float = 0.0, *, hurry: bool = False, give_up: bool = False) -> None:
+        if self.busy:  # a signal handler or a finalizer has interrupted this very thread
+            return
+        self.busy = True
+        try:
+            tape, timer = self._recorder.tape, self._recorder.device_timer
+            if timer is not None and not give_up:
+                timer.poll(wait_s)
+            blocks = tape[:]
+            del tape[: len(blocks)]
+            with _FOLDING:
+                blocks = self.placer.release(blocks, hurry=hurry)
+            blocks = self._device_wait.release(blocks, wait_s, give_up=give_up)
+            if blocks:
+                with _FOLDING:
+                    self._fold.add(blocks)
+        finally:
+            self.busy = False
+
+    def unfolded(self) -> list[Block]:
+        return [*self._recorder.open, *self.placer.unfolded(), *self._device_wait.held]
+
+
+class Standing(NamedTuple):
+    """What a snapshot needs beyond the finished sections."""
+
+    wall_ns: int
+    outside_ns: int
+    unfinished: dict[Node, int]  # what the children of blocks that are still open have taken
+
+
+class Fold:
+    def __init__(self, sinks: Sequence[Sink], warmup_steps: int, probes: Sequence[str] = ()):
+        self._sinks = sinks
+        self._warmup_steps = warmup_steps
+        self._probes = probes
+        self._tree = Tree()
+        self._top = Tally(self._tree.root, None, None, OpenTrace(None, None))
+        self._clocks = DeviceClocks()
+        self._steps_so_far: Counter[str] = Counter()
+
+    def add(self, blocks: Iterable[Block]) -> None:
+        """Fold ended blocks, children before their parents."""
+        batch: Any = Batch([], [], [])
+        for block in blocks:
+            self._finish(block, batch)
+        for sink in self._sinks:
+            with guard(f"counting sections in {type(sink).__name__}"):
+                sink.take(batch)
+
+    def _finish(self, block: Block, batch: Any) -> None:
+        own: Tally | None = block.tally
+        if own is None and (block.is_step or block.hidden):
+            if block.hidden:
+                return self._pass_notes_on(block)
+            own = self._tally(block)
+        if own is None:
+            parent = block.inferred_step or block.parent
+            above = self._top if parent is None else parent.tally or self._tally(parent)
+            node, key = self._node(block, above), block.serial
+        else:
+            above, node, key = own.above, own.node, own.key  # type: ignore[assignment]
+
+        start, end, device = block.start_ns, block.end_ns or 0, block.stated_times
+        if block.ended is not None:
+            offset = own.offset if own else self._offset(block, above)
+            start, end, device = self._clocks.times(block, end, offset)
+
+        busy_until, spill, outcome = end, 0, block.outcome
+        if outcome is _DISCARDED:  # only its children's time stays, so that their level adds up
+            busy_until = start + intervals.covered(own.busy if own else None)
+        elif own is not None and own.busy and (own.busy[0] < start or own.busy[-1] > end):
+            spill = intervals.covered(own.busy) - intervals.insert(own.busy[:], start, end)
+        busy, overlap = above.busy, 0
+        if above.section is None and (not busy or (start >= busy[-1] and len(busy) < 64)):
+            busy += [start, busy_until]
+        else:
+            overlap = above.occupy(start, busy_until)
+
+        trace = above.trace if own is None else own.trace
+        notes = block.notes or NO_NOTES
+        section = block.finished = _new(
+            FinishedSection,
+            (
+                *(node, start, busy_until - start, key, above.key, trace.step, outcome),
+                *(block.pause, overlap, spill, device, notes, block.outer),
+            ),
+        )
+        batch.sections.append(section)
+        if own is not None:
+            own.section = section
+        if above.trace.step is not None:
+            _add_to_step(block, node, start, end, own, above)
+
+        if above is self._top or block.is_step:
+            self._end_trace(block, section, own, above, batch)
+        elif trace.ended:
+            batch.traces.append(Trace(trace.key, None, (section,)))
+        else:
+            if notes.always_export:
+                trace.always_export = True
+            if len(trace.inside) < MAX_TRACE_SPANS:
+                trace.inside.append(section)
+            else:
+                trace.overflow(block, section)
+
+    def _node(self, block: Block, above: Tally) -> Node:
+        try:
+            return above.node.children[block.name, block.category]
+        except (KeyError, TypeError):
+            return self._tree.child(above.node, block.name, block.category, block.serial)
+
+    def _offset(self, block: Block, above: Tally) -> int | None:
+        leads = above is self._top or (block.is_step and above.trace.step is None)
+        return self._clocks.offset(block.began, between_steps=leads)
+
+    def _tally(self, block: Block) -> Tally:
+        """Made when its first child is folded, with those of the blocks around it."""
+        chain = [block]
+        while (parent := chain[-1].inferred_step or chain[-1].parent) and parent.tally is None:
+            chain.append(parent)
+        tally: Tally = parent.tally if parent else self._top
+        for each in reversed(chain):
+            above, key = tally, each.key
+            trace = above.trace
+            if above is self._top or each.is_step:
+                trace = OpenTrace(key, each if each.is_step else None)
+                trace.ended = each.finished is not None
+            tally = each.tally = Tally(self._node(each, above), key, above, trace)
+            tally.section = each.finished
+            if each.began is not None:
+                tally.offset = self._offset(each, above)
+        return tally
+
+    def _pass_notes_on(self, remark: Block) -> None:
+        parent = remark.inferred_step or remark.parent
+        if remark.notes is not None and parent is not None:
+            trace = (parent.tally or self._tally(parent)).trace
+            if trace.notes is not None and not trace.ended:
+                trace.notes.absorb(remark.notes)
+
+    def _end_trace(
+        self, block: Block, root: FinishedSection, own: Tally | None, above: Tally, batch: Any
+    ) -> None:
+        always_export = root.notes.always_export or root.notes.failed
+        if own is None:
+            batch.traces.append(_new(Trace, (root.key, root, (), None, 0, always_export, None)))
+            return
+        trace, step = own.trace, None
+        inside, trace.inside, trace.ended = tuple(trace.inside), [], True
+        if block.is_step and root.outcome is not _DISCARDED:
+            step = self._step(block, root, own, inside)
+            batch.steps.append(step)
+        always_export = always_export or trace.always_export
+        fields = root.key, root, inside, step, trace.left_out, always_export, above.trace.key
+        batch.traces.append(_new(Trace, fields))
+
+    def _step(
+        self, block: Block, section: FinishedSection, own: Tally, inside: object
+    ) -> FinishedStep:
+        step, notes = block.step, section.notes
+        assert step is not None
+        warmup = self._steps_so_far[step.loop] < self._warmup_steps
+        self._steps_so_far[step.loop] += 1
+        paused_ns = intervals.covered(own.pauses) if own.pauses else 0
+        readings: dict[str, int] = {}
+        if grown := _growth(block):
+            paused = own.paused_readings or [0] * len(grown)
+            readings = {n: a - b for n, a, b in zip(self._probes, grown, paused, strict=True)}
+        if stated := notes.stated:
+            warmup = warmup if stated.warmup is None else stated.warmup
+            paused_ns = paused_ns if stated.paused_ns is None else stated.paused_ns
+            readings = stated.readings
+        counts = notes.counts
+        if notes.batch_samples is not None and "samples" not in counts:
+            counts = {**counts, "samples": notes.batch_samples}
+        if notes.uncounted:
+            counts = {unit: n for unit, n in counts.items() if unit not in notes.uncounted}
+        time_ns = max(0, section.duration_ns - paused_ns)
+        data_ns = own.category_wait_ns if own.named_wait_ns is None else own.named_wait_ns
+        other_ns = max(0, time_ns + own.overlap_ns - own.children_ns)
+        completed = section.outcome is Outcome.DONE and not notes.failed
+        fields = (step, section, inside, completed, warmup, time_ns, paused_ns, data_ns, other_ns)
+        parts, own.parts = own.parts, {}
+        return FinishedStep._make((*fields, parts, counts, notes.uncounted, readings))
+
+    def standing(self, began_ns: int, now_ns: int, unfolded: Sequence[Block]) -> Standing:
+        top_level = list(self._top.busy)
+        for block in unfolded:
+            if not (block.parent or block.inferred_step or block.hidden):
+                intervals.insert(top_level, block.start_ns, max(now_ns, block.start_ns))
+        unfinished: Counter[Node] = Counter()
+        inner: Counter[Tally | None] = Counter()
+        tallies = [block.tally for block in unfolded if block.tally]
+        for tally in sorted(tallies, key=lambda tally: -len(tally.node.path)):
+            if taken := intervals.covered(tally.busy) + inner[tally]:
+                unfinished[tally.node] += taken
+                inner[tally.above] += taken
+        wall_ns = max([now_ns, *top_level[-1:]]) - began_ns
+        return Standing(wall_ns, max(0, wall_ns - intervals.covered(top_level)), unfinished)
+
+
+def _add_to_step(
+    block: Block, node: Node, start: int, end: int, own: Tally | None, above: Tally
+) -> None:
+    """Hand a block's time up towards the step around it, as a part or as a pause."""
+    taker = above
+    while taker.section is not None:  # it has outlived that parent
+        if taker.key is taker.trace.key or taker.section.pause or taker.above is None:
+            return
+        taker = taker.above
+    if block.pause or (block.outcome is _DISCARDED and not block.is_step):
+        taker.add_pause(start, end)
+        taker.add_paused_readings(_growth(block))
+        return
+    if own is not None and own.pauses:
+        for pause in zip(own.pauses[::2], own.pauses[1::2], strict=True):
+            taker.add_pause(*pause)
+        taker.add_paused_readings(own.paused_readings)
+    if own is None and not node.waits_for_data:
+        taker.parts[node] = taker.parts.get(node, 0) + end - start
+        above.children_ns += end - start
+    elif block.outcome is not _DISCARDED:
+        above.children_ns += taker.add_part(node, end - start, own, is_step=block.is_step)
+
+
+def _growth(block: Block) -> list[int] | None:
+    before, after = block.readings_before, block.readings_after
+    if before is None or after is None or before == after:
+        return None
+    return [b - a for a, b in zip(before, after, strict=True)]

@@ -1,0 +1,93 @@
+"""What a block's children add up to. Each block hands its share up to its parent as it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from otel_steptime.fold import intervals
+from otel_steptime.fold.finished import FinishedSection
+from otel_steptime.fold.tree import Node
+from otel_steptime.record.tape import Block, StepId
+
+MAX_TRACE_SPANS = 1000
+
+
+class OpenTrace:
+    """The sections so far of one step, or of one outermost section."""
+
+    left_out = 0
+    always_export = False
+    ended = False
+
+    def __init__(self, key: Hashable, step: Block | None) -> None:
+        self.key = key
+        self.step: StepId | None = step.step if step else None
+        self.notes = step.notes if step else None  # an inferred step's, for remarks to add to
+        self.inside: list[FinishedSection] = []
+        self.full_at = 0  # the serial of the section that took the last place
+
+    def overflow(self, block: Block, section: FinishedSection) -> None:
+        """Those around the sections kept, and the root's own children, are the trace's outline."""
+        self.full_at = self.full_at or block.serial
+        outline = block.serial <= self.full_at or section.parent_key == self.key
+        if outline and len(self.inside) < 2 * MAX_TRACE_SPANS:
+            self.inside.append(section)
+        else:
+            self.left_out += 1
+
+
+class Tally:
+    """The defaults are the class's, since few blocks have pauses or overlap."""
+
+    offset: int | None = None  # of the device's clock, where the block began
+    section: FinishedSection | None = None  # once the block itself has been folded
+    overlap_ns = 0
+    pauses: list[int] | None = None  # when: start, end, start, end...
+    paused_readings: list[int] | None = None  # what the probes grew by in them
+    children_ns = 0  # without pauses, as `parts` and the waits
+    named_wait_ns: int | None = None  # in the outermost sections named "data"
+    category_wait_ns: int | None = None  # in the outermost of the category "data"
+
+    def __init__(self, node: Node, key: Hashable, above: Tally | None, trace: OpenTrace) -> None:
+        self.node = node
+        self.key = key
+        self.above = above
+        self.trace = trace
+        self.busy: list[int] = []  # when its children ran
+        self.parts: dict[Node, int] = {}
+
+    def occupy(self, start: int, end: int) -> int:
+        """Note when a child ran. Returns how much of that was beside another, or after the end."""
+        after = 0
+        if self.section is not None:
+            after = end - max(start, min(end, self.section.start_ns + self.section.duration_ns))
+        shared = intervals.insert(self.busy, start, end - after)
+        self.overlap_ns += shared
+        return shared + after
+
+    def add_pause(self, start: int, end: int) -> None:
+        self.pauses = self.pauses or []
+        intervals.insert(self.pauses, start, end)  # pauses that run side by side count once
+
+    def add_paused_readings(self, grown: list[int] | None) -> None:
+        if grown is not None:
+            before = self.paused_readings or [0] * len(grown)
+            self.paused_readings = [a + b for a, b in zip(before, grown, strict=True)]
+
+    def add_part(self, node: Node, duration_ns: int, own: Tally | None, *, is_step: bool) -> int:
+        """Add a section and all that is in it. Returns its time without pauses."""
+        named = category = None
+        if own is not None:
+            duration_ns = max(0, duration_ns - intervals.covered(own.pauses))
+            named, category = own.named_wait_ns, own.category_wait_ns
+        parts = self.parts
+        parts[node] = parts.get(node, 0) + duration_ns
+        for inner, spent in own.parts.items() if own else ():
+            parts[inner] = parts.get(inner, 0) + spent
+        named = duration_ns if node.name == "data" else named
+        category = duration_ns if node.category == "data" else category
+        if named is not None and not is_step:  # an inner loop's fetches are not this loop's wait
+            self.named_wait_ns = (self.named_wait_ns or 0) + named
+        if category is not None and not is_step:
+            self.category_wait_ns = (self.category_wait_ns or 0) + category
+        return duration_ns

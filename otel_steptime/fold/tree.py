@@ -1,0 +1,57 @@
+"""The paths that a run has seen, one `Node` each."""
+
+from __future__ import annotations
+
+from otel_steptime.diagnostics import describe, warn
+
+MAX_PATHS = 10_000
+FOLDED = "(more names)"
+_CATEGORIES = {"data": "data", "forward": "compute", "backward": "compute", "optimizer": "compute"}
+
+
+class Node:
+    """A path of names with its category. Nodes are shown by `order`: first begun first."""
+
+    __slots__ = ("category", "children", "name", "order", "parent", "path", "waits_for_data")
+
+    def __init__(self, parent: Node | None, name: str, category: str, order: int) -> None:
+        self.parent = parent
+        self.name = name
+        self.category = category
+        self.order = order
+        self.path: tuple[str, ...] = (*parent.path, name) if parent else ()
+        self.waits_for_data = "data" in (name, category)
+        self.children: dict[tuple[object, object], Node] = {}  # by name and category, as given
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.root = Node(None, "", "other", 0)
+        self._paths = 0
+
+    def child(self, parent: Node, name: object, category: object, order: int) -> Node:
+        name = _text(name, "name")
+        given = name, None if category is None else _text(category, "category")
+        category = given[1] or _CATEGORIES.get(name, parent.category)
+        node = parent.children.get((name, category))
+        if node is None:
+            if self._paths >= MAX_PATHS and name != FOLDED:
+                warn(
+                    f"more than {MAX_PATHS:,} distinct section paths: new names are counted as "
+                    f"{FOLDED!r}. Put what changes, such as a step number, in attributes."
+                )
+                return self.child(parent, FOLDED, None, order)
+            self._paths += 1
+            node = parent.children[name, category] = Node(parent, name, category, order)
+        parent.children[given] = node
+        return node
+
+
+def _text(value: object, what: str) -> str:
+    text = describe(value)
+    if not isinstance(value, str):
+        warn(
+            f"a section's {what} must be a string, got {type(value).__name__}: using {text!r}.",
+            key=("not text", what),
+        )
+    return text

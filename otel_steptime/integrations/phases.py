@@ -1,0 +1,322 @@
+"""Sees PyTorch fetch, copy, run forward and backward, step and save, and records each as a phase.
+
+Modules and optimizers have public hooks. The rest has none, and is wrapped. Only the outermost
+phase is timed, and the module hook is off inside one: that keeps the cost apart from the depth.
+Nothing is decided here. A phase carries a fact, and fold/inference.py makes steps of those.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from otel_steptime import torch_state
+from otel_steptime.diagnostics import guard
+from otel_steptime.integrations.batches import Batches, LoaderIds
+from otel_steptime.integrations.patches import InstanceOnly, Patches, hide_our_frame
+from otel_steptime.process import process
+from otel_steptime.record import values
+from otel_steptime.record.recorder import Recorder
+from otel_steptime.record.section import Section
+from otel_steptime.record.tape import Edge, Fact, Kind, Outcome
+
+_GUARD = guard("the automatic instrumentation")
+_CATEGORIES = {"to_device": "transfer", "checkpoint": "io"}
+_BACKWARD = Fact(Kind.BACKWARD)
+
+
+class Watcher:
+    """Whoever has the phases recorded: `instrument()`, or a trainer's callback."""
+
+    def before_phase(self, recorder: Recorder, name: str, began: Edge | None) -> None:
+        pass
+
+    def fetched(self, batch: Any) -> None:
+        pass
+
+    def step_aside(self) -> None:
+        """Another watcher takes over, or this one ends."""
+
+
+class Phase(Section):
+    _needs_stop = False
+
+    def __init__(self, name: str, recorder: Recorder) -> None:
+        super().__init__(name, _CATEGORIES.get(name), pause=name == "checkpoint")
+        self._plain = False
+        section: Any = recorder.innermost()
+        while section is not None and not section.is_step and section.name != name:
+            section = section.parent
+        if section is not None and not section.is_step:  # the script times this phase itself
+            self.hidden, self._becomes_current = True, False
+
+    def _prepare(self, recorder: Recorder) -> None:
+        self.readings_before = recorder.read_probes()
+
+
+def phases() -> Phases:
+    found: Phases = process.phases or Phases()
+    process.phases = found
+    return found
+
+
+class Phases:
+    def __init__(self) -> None:
+        self.watchers: list[Watcher] = []
+        self.thread = get_ident()
+        self.begun = 0
+        self.loader_ids = LoaderIds()
+        self._patches = Patches()
+        self._busy: str | None = None
+        self._phase: Phase | None = None
+        self._fact: Fact | None = None  # the phase's, unless `leave` is given another
+        self._switch_module_hook: Callable[[bool], None] = lambda on: None
+        self._end_of_forward: Any = None
+        self._optimizers = 0  # how deep one optimizer's step is in another's
+
+    def push(self, watcher: Watcher) -> None:
+        if self.watchers:
+            self.watchers[-1].step_aside()
+        else:
+            self._patches.when_imported("torch", self._install)
+            self._patches.when_imported("accelerate.data_loader", self._install_accelerate)
+        self.thread = get_ident()
+        self.watchers.append(watcher)
+
+    def remove(self, watcher: Watcher) -> None:
+        if watcher in self.watchers:
+            self.leave()
+            watcher.step_aside()
+            self.watchers.remove(watcher)
+            if not self.watchers:
+                self._patches.undo()
+
+    def enter(self, name: str, fact: Fact | None = None, began: Edge | None = None) -> bool:
+        """Begin a phase, unless one is running. If so, `leave` must follow."""
+        if not self.watchers or get_ident() != self.thread:
+            return False
+        if self._busy == "optimizer" and name in ("data", "backward") and self._optimizers:
+            self._optimizers = 0  # its step has raised, and PyTorch has no hook for that
+            self.leave()
+        if self._busy and self._is_busy(fetching=name == "data"):
+            return False
+        if (recorder := process.recorder or process.start()) is None:
+            return False
+        self._busy, self._fact = name, fact
+        self.begun += 1
+        self._switch_module_hook(False)
+        with _GUARD:
+            self.watchers[-1].before_phase(recorder, name, began)
+            phase = self._phase = Phase(name, recorder).__enter__()
+            if began and (phase.parent is None or phase.parent.start_ns <= began.ns):
+                phase.begin_at(began)
+        return True
+
+    def leave(
+        self,
+        error: BaseException | None = None,
+        fact: Fact | None = None,
+        outcome: Outcome = Outcome.DONE,
+    ) -> None:
+        phase, self._phase, self._busy = self._phase, None, None
+        if self._end_of_forward is not None:
+            self._end_of_forward.remove()
+            self._end_of_forward = None
+        self._switch_module_hook(bool(self.watchers))
+        if phase is None or not phase.is_recording():
+            return
+        recorder, fact = phase._recorder, fact or self._fact
+        if recorder.inferring is None or phase.step is not None:
+            phase.finish(None if phase.hidden else error, outcome)
+            return
+        phase.fact = fact
+        phase.finish(None if phase.hidden else error, outcome)
+        if fact is not None and fact.kind in (Kind.UPDATE, Kind.FETCH):  # a step may end here
+            with _GUARD:
+                if recorder.device_timer and fact.kind is Kind.UPDATE:
+                    recorder.device_timer.choose(step=True)
+                recorder.between_steps(phase.end_ns or 0)
+                if recorder.upkeep_each_step:
+                    recorder.upkeep()
+
+    def _is_busy(self, *, fetching: bool = False) -> bool:
+        if self._end_of_forward is not None and get_ident() == self.thread:
+            if not _inside_a_module():  # PyTorch calls no hook where Ctrl-C ends one
+                self.leave(None, Fact(Kind.CTRL_C), Outcome.DISCARDED)
+            elif fetching:  # this module is a trainer, with the loop in its `forward`
+                self._fact = None
+                self.leave(outcome=Outcome.DISCARDED)
+        return self._busy is not None
+
+    def _install(self, torch: Any) -> None:
+        patches, eager = self._patches, torch.compiler.disable
+        patches.wrap(torch.utils.data.DataLoader, "__iter__", self._iterating)
+        patches.wrap(torch, "save", functools.partial(self.timing, "checkpoint"))
+        # Compiled code breaks its graph at these two in any case.
+        patches.wrap(torch.autograd, "backward", lambda f: eager(self.timing("backward", f)))
+        patches.wrap(torch.amp.GradScaler, "step", lambda f: eager(self.timing("optimizer", f)))
+        for method in ("to", "cuda"):
+            patches.wrap(torch.Tensor, method, functools.partial(self._copying, method == "cuda"))
+        patches.wrap(torch.export, "export", self._unwatched)
+
+        hooks = importlib.import_module("torch.optim.optimizer")
+        patches.on_undo(hooks.register_optimizer_step_pre_hook(eager(self._before_step)).remove)
+        patches.on_undo(hooks.register_optimizer_step_post_hook(eager(self._after_step)).remove)
+
+        begin, end = eager(self._before_forward), eager(self.leave)
+
+        def after(module: Any, inputs: Any, output: Any) -> None:
+            if not torch_state.compiling() and get_ident() == self.thread:
+                end()
+
+        def before(module: Any, inputs: Any) -> None:
+            if not torch_state.compiling():
+                begin(torch, module, inputs, after)
+
+        handle = torch.nn.modules.module.register_module_forward_pre_hook(before)
+        self._switch_module_hook = torch_state.hook_switch(handle)
+        patches.on_undo(handle.remove)
+        # It warns that the hook will also fire for the compiled wrapper, which is what we want.
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+
+    def _install_accelerate(self, module: Any) -> None:
+        # These read one batch ahead of the loop, so the loader inside them would tell too early.
+        for loader in (module.DataLoaderShard, module.DataLoaderDispatcher):
+            self._patches.wrap(loader, "__iter__", self._iterating)
+
+    def timing(self, name: str, original: Any) -> Any:
+        fact = _BACKWARD if name == "backward" else None
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            entered = not torch_state.compiling() and self.enter(name, fact)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                hide_our_frame(error)
+                if entered:
+                    self.leave(error)
+                raise
+            if entered and name == "optimizer":  # a step that the scaler skips is a step too
+                self.leave(fact=_update(kwargs.get("optimizer") or args[1]))
+            elif entered:
+                self.leave()
+            return result
+
+        return timed
+
+    def _copying(self, always: bool, original: Any) -> Any:
+        timed = self.timing("to_device", original)
+
+        def copy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            idle = not (torch_state.compiling() or self._busy)
+            uploads = idle and _uploads(tensor, args, kwargs, always)
+            try:
+                return (timed if uploads else original)(tensor, *args, **kwargs)
+            except BaseException as error:
+                hide_our_frame(error)
+                raise
+
+        return InstanceOnly(original, copy)
+
+    def _unwatched(self, original: Any) -> Any:
+        """For a call that traces a module, and would trace our hook with it."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            idle, self._busy = not self._busy, self._busy or "export"
+            self._switch_module_hook(False)
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                hide_our_frame(error)
+                raise
+            finally:
+                if idle:
+                    self.leave()
+
+        return call
+
+    def _iterating(self, original: Any) -> Any:
+        def iterate(loader: Any) -> Any:
+            idle = self.watchers and not self._is_busy(fetching=True)
+            recorder = process.recorder or process.start() if idle else None
+            began = recorder.edge() if recorder else None
+            try:
+                iterator = original(loader)
+            except BaseException as error:
+                hide_our_frame(error)
+                raise
+            return Batches(self, loader, iterator, began) if began else iterator
+
+        return iterate
+
+    def _before_forward(self, torch: Any, module: Any, inputs: Any, after: Any) -> None:
+        nn, gradients = torch.nn, torch.is_grad_enabled()
+        if isinstance(module, nn.TransformerEncoderLayer) and not module.training:
+            return  # with a hook on it, it would leave its fused kernel
+        batched = gradients and inputs and not _is_vector(inputs[0])
+        size = values.batch_size(inputs) if batched else None
+        if self.enter("forward", Fact(Kind.FORWARD, gradients, size)):
+            self._end_of_forward = nn.Module.register_forward_hook(module, after, always_call=True)
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if self._optimizers:
+            self._optimizers += 1
+            return None
+        if (self._busy and self._is_busy()) or get_ident() != self.thread:
+            return None
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._optimizers = int(self.enter("optimizer"))
+            return None
+
+        def timed_closure() -> Any:  # forward and backward run in here, and are not the optimizer
+            self._optimizers = 0
+            self.leave()
+            result = closure()
+            self._optimizers = int(self.enter("optimizer"))
+            return result
+
+        if "closure" in kwargs:
+            return args, {**kwargs, "closure": timed_closure}
+        return (args[0], timed_closure, *args[2:]), kwargs
+
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if self._optimizers and get_ident() == self.thread:
+            self._optimizers -= 1
+            if not self._optimizers:
+                self.leave(fact=_update(optimizer))
+
+
+def _update(optimizer: Any) -> Fact:
+    try:  # by its first parameter, which is the same for an optimizer and for whatever wraps it
+        return Fact(Kind.UPDATE, source=id(optimizer.param_groups[0]["params"][0]))
+    except Exception:  # a wrapper that is not set up yet
+        return Fact(Kind.UPDATE)
+
+
+def _is_vector(value: Any) -> bool:
+    # Asked of the type first: to torch.fx's proxy, any attribute is a node of its graph.
+    return hasattr(type(value), "ndim") and value.ndim < 2
+
+
+def _inside_a_module() -> bool:
+    calls = sys.modules["torch.nn.modules.module"].__file__
+    return any(
+        frame.f_code.co_filename == calls for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def _uploads(tensor: Any, args: Any, kwargs: Any, always: bool) -> bool:
+    """Whether this call copies from the host to a device. Moving a model is not a step's copy."""
+    target = kwargs.get("device", args[0] if args else None)
+    target = getattr(target, "device", target)
+    kind = target if isinstance(target, str) else getattr(target, "type", "cpu")
+    if not always and type(target) is not int and str(kind).startswith("cpu"):
+        return False
+    return not type(tensor).__name__.endswith(("Parameter", "Buffer")) and bool(tensor.is_cpu)

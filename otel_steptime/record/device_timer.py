@@ -1,0 +1,107 @@
+"""Marks each section's start and end on the device, or says why the host's time stands in."""
+
+from __future__ import annotations
+
+import threading
+
+from otel_steptime.diagnostics import OwnThread
+from otel_steptime.record.device import Clock, Device
+from otel_steptime.record.timeline import Mark, Timeline
+
+MAX_PENDING_EVENTS = 4096
+
+_OTHER_THREAD = Mark(0, None, None, "another thread")
+_OTHER_STREAM = Mark(0, None, None, "another stream")
+_CAPTURE = Mark(0, None, None, "graph capture")
+_POOL_FULL = Mark(0, None, None, "event pool full")
+
+
+class DeviceTimer:
+    """Times the device from one thread: the first to use it, until a loop runs on another."""
+
+    _timeline: Timeline  # once `used`
+
+    def __init__(self, device: Device, clock: Clock, *, sync: bool) -> None:
+        self.device = device
+        self.used = False
+        self._clock = clock
+        self._sync = sync
+        self._owner: threading.Thread | None = None
+        self._owner_id: int | None = None
+        self._owner_steps = False
+        self._timelines: list[Timeline] = []
+
+    @property
+    def mode(self) -> str:
+        return "host" if not self.used else "sync" if self._sync else "events"
+
+    def choose(self, *, step: bool) -> None:
+        """Look at which device and stream the job uses. Each step does, and sections follow it."""
+        if not self.device.in_use() or not self._claim(step) or self.device.capturing():
+            return
+        stream = self.device.stream(choose=True)
+        if stream is None or (self.used and self._timeline.stream is stream):
+            return
+        known = [each for each in self._timelines if each.stream == stream]
+        self._timeline = known[0] if known else Timeline(self.device, stream, self._clock)
+        self._timeline.stream = stream
+        self._timelines += [] if known else [self._timeline]
+        self.used = True
+
+    def begin(self, *, in_step: bool, top_level: bool) -> Mark | None:
+        if not in_step and (not self.used or (top_level and not self._owner_steps)):
+            self.choose(step=False)
+        if not self.used:
+            return None
+        if threading.get_ident() != self._owner_id and not self._claim(step=False):
+            return _OTHER_THREAD
+        if self.device.capturing():
+            return _CAPTURE
+        if self._sync:
+            return self._synchronize(self._clock())
+        timeline, stream = self._timeline, self.device.stream(choose=False)
+        if stream is not timeline.stream and stream != timeline.stream:
+            return _OTHER_STREAM
+        if len(timeline.pending) >= MAX_PENDING_EVENTS:
+            timeline.poll()
+            if len(timeline.pending) >= MAX_PENDING_EVENTS:
+                return _POOL_FULL
+        return timeline.mark(self._clock())
+
+    def end(self, began: Mark | None, host_ns: int) -> Mark | None:
+        if began is None:  # the device came into use meanwhile
+            return self.begin(in_step=True, top_level=False)
+        if began.fallback:
+            return began
+        if threading.get_ident() != self._owner_id:
+            return _OTHER_THREAD
+        if self.device.capturing():
+            return _CAPTURE
+        timeline = began.timeline
+        return timeline.mark(host_ns) if type(timeline) is Timeline else self._synchronize(host_ns)
+
+    def poll(self, wait_s: float = 0.0) -> None:
+        """Read the finished events, if this thread may."""
+        if not self.used or not self._claim(step=False) or self.device.capturing():
+            return
+        for timeline in self._timelines:
+            if wait_s and timeline.pending:
+                self.device.wait(timeline.pending[-1].event, wait_s)
+            timeline.poll()
+
+    def _claim(self, step: bool) -> bool:
+        thread = threading.current_thread()
+        if thread is not self._owner:
+            if isinstance(thread, OwnThread):
+                return False
+            if self._owner and self._owner.is_alive() and (self._owner_steps or not step):
+                return False
+            self._owner, self._owner_id, self._owner_steps = thread, thread.ident, False
+        self._owner_steps |= step
+        return True
+
+    def _synchronize(self, host_ns: int) -> Mark:
+        self.device.synchronize()
+        mark = Mark(host_ns, self, None, None)
+        mark.device_ns, mark.offset_ns = self._clock(), 0
+        return mark

@@ -1,0 +1,251 @@
+"""Ways to turn a loop into steps: by wrapping its loader, or by marking where steps end."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from typing import Any, Generic, TypeVar
+
+from otel_steptime.diagnostics import describe, warn
+from otel_steptime.process import process
+from otel_steptime.record import values
+from otel_steptime.record.callsite import CallSite
+from otel_steptime.record.recorder import Recorder
+from otel_steptime.record.section import Section
+from otel_steptime.record.step import OpenEndedStep, Step, open_steps
+from otel_steptime.record.tape import Outcome
+from otel_steptime.torch_state import compiling
+
+T = TypeVar("T")
+EMPTY: Any = object()
+_LOST_STEPS = 3  # in a row
+
+
+def steps(
+    iterable: Iterable[T],
+    name: str = "train",
+    *,
+    accumulate: int = 1,
+    start: int | None = None,
+    pause: bool = True,
+    **counts: Any,
+) -> Steps[T]:
+    """Make each `accumulate` items one step. The wait for an item is the section "data".
+
+    A count is a number for each item, or a function of it. `samples` is by default the length of
+    the item's first tensor. Step numbers begin at 0 or `start`, and go on across epochs.
+    """
+    accumulate = _whole("accumulate", accumulate, 1)
+    start = None if start is None else _whole("start", start, 0)
+    return Steps(iterable, name, accumulate, start, pause, counts)
+
+
+def fetches(iterable: Iterable[T]) -> Fetches[T]:
+    """Time only the wait for each item, as the section "data". It goes with `mark_step`."""
+    return Fetches(iterable)
+
+
+def mark_step(name: str = "train", **counts: Any) -> None:
+    """End one step of the loop `name`, which did `counts`, and begin the next.
+
+    The first call only starts the clock, and the time after the last is no step.
+    """
+    if compiling() or (recorder := process.recorder or process.start()) is None:
+        return
+    for step in open_steps(recorder):
+        if isinstance(step, _MarkedStep) and step.name == name:
+            values.add_counts(step.noted(), counts)
+            step.finish()
+            break
+    _MarkedStep(name).__enter__()
+
+
+class _MarkedStep(OpenEndedStep):
+    def _conclude(self, outcome: Outcome, error: Exception | None) -> None:
+        super()._conclude(outcome, error)
+        # The time after an inner loop's last mark is the outer step's.
+        self.pause = self.outcome is not Outcome.DISCARDED
+
+
+def _whole(argument: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise ValueError(f"{argument} must be a whole number, {least} or more, got {value!r}")
+    return operator.index(value)
+
+
+class Source(Generic[T]):
+    """One pass over an iterable. The first fetch pays for `iter()`."""
+
+    def __init__(self, iterable: Iterable[T]) -> None:
+        self._iterable = iterable
+        self._iterator: Iterator[T] | None = None
+
+    def take(self) -> T:
+        """The next item, or EMPTY."""
+        if self._iterator is None:
+            self._iterator = iter(self._iterable)
+        item: T = next(self._iterator, EMPTY)
+        return item
+
+    def fetch(self, recorder: Recorder) -> T:
+        """`take`, timed."""
+        inside = recorder.innermost()
+        if inside is not None and inside.name == "data":
+            return self.take()
+        loop = inside.step.loop if inside and inside.step else "train"
+        if recorder.on_fetch:
+            recorder.on_fetch("before_data", loop)
+        wait = Section("data").__enter__()
+        try:
+            item = self.take()
+        except BaseException as error:
+            wait.finish(error)
+            raise
+        if item is EMPTY:
+            wait.finish(outcome=Outcome.DISCARDED)
+        else:
+            wait.__exit__(None, None, None)
+            if recorder.on_fetch:
+                recorder.on_fetch("after_data", loop)
+        return item
+
+
+class Fetches(Generic[T]):
+    """Stands in for a loader: it has its length and attributes, and can be iterated again."""
+
+    def __init__(self, iterable: Iterable[T]) -> None:
+        self._iterable = iterable
+
+    def __len__(self) -> int:
+        return len(self._iterable)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True  # or else `len` is asked, which a generator lacks
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._iterable, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._iterable, name, value)
+
+    def __iter__(self) -> Iterator[T]:
+        source = Source(self._iterable)
+        while True:
+            recorder = process.recorder or process.start()
+            item = source.take() if recorder is None else source.fetch(recorder)
+            if item is EMPTY:
+                return
+            yield item
+            del item  # the job may have freed the batch to make room for the next
+
+
+class Steps(Fetches[T]):
+    def __init__(
+        self,
+        iterable: Iterable[T],
+        name: str,
+        accumulate: int,
+        start: int | None,
+        pause: bool,
+        counts: Mapping[str, Any],
+    ) -> None:
+        super().__init__(iterable)
+        self._name = name
+        self._accumulate = accumulate
+        self._start = start
+        self._pause = pause
+        self._counts = counts
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self._iterable) if compiling() or process.disabled else self._pass()
+
+    def _pass(self) -> Generator[T, None, None]:
+        source = Source(self._iterable)
+        site = CallSite(sys._getframe().f_back)
+        step: _LoopStep | None = None
+        last: int | None = None
+        taken = lost = 0
+        try:
+            while True:
+                recorder = process.recorder or process.start()
+                if step is not None and (taken % self._accumulate == 0 or recorder is None):
+                    lost = lost + 1 if step.outcome is Outcome.INTERRUPTED else 0
+                    step.finish()
+                    step = None
+                    if lost == _LOST_STEPS:
+                        self._warn_of_lost_steps()
+                if recorder is not None and step is None:
+                    step = _LoopStep(self, self._first_number(recorder), site)
+                    step.__enter__()
+                    last = step.noted().last_number = last if taken else self._last_number(step)
+                item = source.take() if recorder is None else source.fetch(recorder)
+                if item is EMPTY:
+                    break
+                taken += 1
+                if step is not None and step.end_ns is None:
+                    step.confirmed = True
+                    self._count(step, item)
+                holder = [item]
+                del item  # the job may free the batch before the step ends
+                yield holder.pop()
+        except BaseException as error:
+            if step is not None and step.is_recording():
+                step.finish(error)
+            raise
+        if step is not None:
+            step.finish(outcome=Outcome.DONE if step.confirmed else Outcome.DISCARDED)
+
+    def _warn_of_lost_steps(self) -> None:
+        warn(
+            f"the steps of {self._name!r} end with the section in which next() is called, and so "
+            "count as interrupted. Call next() outside it: the fetch is timed anyway."
+        )
+
+    def _first_number(self, recorder: Recorder) -> int | None:
+        """`start`, the first time that the loop is given it: a later epoch goes on from there."""
+        if self._start is None:
+            return None
+        numbering = recorder.loops[describe(self._name)]
+        if numbering.start == self._start:
+            return None
+        numbering.start = self._start
+        return self._start
+
+    def _last_number(self, first: Step) -> int | None:
+        try:
+            size = len(self._iterable) if isinstance(self._iterable, Sized) else None
+        except Exception:  # a DataLoader over a stream has a `__len__` that raises
+            return None
+        return None if size is None else first.step.number - (-size // self._accumulate)
+
+    def _count(self, step: Step, item: object) -> None:
+        notes = step.noted()
+        for unit, amount in self._counts.items():
+            try:
+                value = amount(item) if callable(amount) else amount
+            except Exception as error:
+                problem = f"raised {type(error).__name__}: {describe(error)}"
+                values.spoil_count(notes, unit, problem)
+            else:
+                values.add_counts(notes, {unit: value})
+        if "samples" not in self._counts:
+            notes.add_batch(values.batch_size(item))
+
+
+class _LoopStep(OpenEndedStep):
+    _cut_short = True  # the loop ends its step whether or not something else already has
+
+    def __init__(self, loop: Steps[Any], number: int | None, site: CallSite) -> None:
+        super().__init__(loop._name, number, None, loop._pause)
+        self._loader_id = id(loop._iterable)  # a reference would keep its workers alive
+        self._site = site
+
+    def gives_way_to(self, later: Step) -> bool:
+        same_loader = isinstance(later, _LoopStep) and later._loader_id == self._loader_id
+        return same_loader or not self._site.is_looping()

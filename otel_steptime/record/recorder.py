@@ -1,0 +1,135 @@
+"""What a run's sections share: the clock, the device, those that are open, and the tape."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from opentelemetry.context import Context, attach, create_key, get_current
+from opentelemetry.trace import INVALID_SPAN, Span, SpanContext, set_span_in_context
+
+from otel_steptime.record.device import Clock
+from otel_steptime.record.device_timer import DeviceTimer
+from otel_steptime.record.tape import Block, Edge, StepId
+
+if TYPE_CHECKING:
+    from otel_steptime.record.section import Section
+
+# A step leaves the CPU's caches cold, so folding many at once is far cheaper. This many blocks
+# are still freed before they can set off a garbage collection.
+BATCH = 160
+_FLUSH_EVERY_NS = 10**9
+
+# Where the API keeps the current span, learnt by asking it to put one in an empty context.
+(SPAN_KEY,) = set_span_in_context(INVALID_SPAN, Context())
+
+
+class Probe(Protocol):
+    """A counter that is read around each step. What it grew by is in the step's `readings`."""
+
+    name: str
+
+    def start(self) -> None: ...
+
+    def read(self) -> int: ...
+
+    def stop(self) -> None: ...
+
+
+class Numbering:
+    """A loop's step numbers, which go on across epochs."""
+
+    def __init__(self) -> None:
+        self.next = 0
+        self.begun = 0
+        self.restarts = 0
+        self.start: int | None = None  # the last that `steps(start=...)` gave
+
+    def take(self, loop: str, number: int | None = None) -> StepId:
+        if number is None:
+            number = self.next
+        elif self.begun and number < self.next:
+            self.restarts += 1
+        self.next = number + 1
+        self.begun += 1
+        return tuple.__new__(StepId, (loop, number, self.restarts, self.begun - 1))
+
+    def give_back(self, step: StepId) -> None:
+        if self.next == step.number + 1:
+            self.next -= 1
+            self.begun -= 1
+
+
+class Recorder:
+    # The run sets these, and so decides what becomes of the tape.
+    flush: Callable[[], None]  # folds the tape, if no other thread is doing that
+    upkeep: Callable[[], None]  # called on the job's thread, between steps
+    span_context: Callable[[Block | None], SpanContext]  # None stands for the inferred step
+    on_fetch: Callable[[str, str], None] | None = None  # given a hook's method and the loop
+
+    def __init__(
+        self, clock: Clock, device_timer: DeviceTimer | None, probes: Sequence[Probe], *, nvtx: bool
+    ) -> None:
+        self.clock = clock
+        self.epoch_ns = time.time_ns() - clock()
+        self.device_timer = device_timer
+        self.probes = probes
+        self.nvtx = nvtx
+        self.key = create_key("steptime-section")  # a key a run: old contexts go unseen
+        self.serials = itertools.count(1)
+        self.open: dict[Section, bool] = {}
+        self.tape: list[Block] = []
+        self.loops: defaultdict[str, Numbering] = defaultdict(Numbering)
+        self.inferring: int | None = None  # the thread whose steps are inferred from facts
+        self.flush_each_step = False
+        self.upkeep_each_step = True
+        self._flush_at_ns = 0
+
+    def read_probes(self) -> list[int]:
+        return [probe.read() for probe in self.probes]
+
+    def edge(self) -> Edge:
+        """This moment, for a block that is yet to be entered and will begin here."""
+        timer = self.device_timer
+        mark = timer.begin(in_step=True, top_level=False) if timer else None
+        return Edge(self.clock(), mark, self.read_probes())
+
+    def between_steps(self, now_ns: int) -> None:
+        if len(self.tape) >= BATCH or now_ns >= self._flush_at_ns or self.flush_each_step:
+            self._flush_at_ns = now_ns + _FLUSH_EVERY_NS
+            self.flush()
+            self.upkeep()
+
+    def innermost(self) -> Section | None:
+        """The innermost running section of this thread or task."""
+        section: Any = get_current().get(self.key)
+        while section is not None and section.end_ns is not None:
+            section = section.parent
+        return section  # type: ignore[no-any-return]
+
+    def live_context(self) -> Context:
+        """The current context, less a span of ours that has ended, as one may on another thread."""
+        context, live = get_current(), self.innermost()
+        span = context.get(SPAN_KEY, INVALID_SPAN)
+        if isinstance(span, Block) and isinstance(span, Span) and not span.is_recording():
+            span = live or INVALID_SPAN
+        return Context({**context, SPAN_KEY: span, self.key: live})
+
+    def end_open_sections(self) -> None:
+        innermost = self.innermost()
+        outer = [innermost, *innermost.ancestors()][-1].outer if innermost else None
+        for section in reversed(list(self.open)):
+            section.cut_short()
+        if outer is not None:
+            attach(outer)
+        attach(self.live_context())
+
+    def disown(self) -> None:
+        """In a forked child: what was open at the fork is the parent's to end and to count."""
+        for section in self.open:
+            section.disown()
+        self.open.clear()
+        self.inferring = None

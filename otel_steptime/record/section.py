@@ -1,0 +1,305 @@
+"""The one timing primitive. An ended section goes on the tape, and fold/fold.py reads that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from threading import get_ident
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from opentelemetry.context import Context, attach, get_current
+
+from otel_steptime.diagnostics import guard, warn
+from otel_steptime.process import process
+from otel_steptime.record import profiler, values
+from otel_steptime.record.decorator import decorate
+from otel_steptime.record.recorder import BATCH, SPAN_KEY, Recorder
+from otel_steptime.record.span import LazySpan
+from otel_steptime.record.tape import Outcome
+from otel_steptime.torch_state import compiling, ends_recomputation, profiling
+
+F = TypeVar("F", bound=Callable[..., Any])
+S = TypeVar("S", bound="Section")
+
+_ENDING = guard("ending a section")
+_MAX_TAPE = 2 * BATCH  # where no step ends, a section has it folded
+_DONE = Outcome.DONE
+
+
+def section(
+    name: str,
+    category: str | None = None,
+    *,
+    attributes: Mapping[str, Any] | None = None,
+    pause: bool = False,
+) -> Section:
+    """Time a block: as a context manager, as a decorator, or by `.start()` and `.stop()`.
+
+    `category` groups it in the category table. With `pause=True` its time is left out of the
+    step around it, as for a checkpoint.
+    """
+    if compiling():
+        return cast(Section, nullcontext())  # the one kind that survives a graph break
+    if process.disabled:
+        return DISABLED
+    return Section(name, category, attributes, pause)
+
+
+class Section(LazySpan):
+    """A timed block, and OpenTelemetry's current span while it runs."""
+
+    _attributes: Mapping[str, Any] | None = None
+    _origin: Section | None = None  # the section that this one is a copy of
+    _ranges: profiler.Ranges | None = None
+    _cut_short = False  # something else ended it, so its own stop is no mistake
+    _becomes_current = True
+    _needs_stop = True  # whether it is up to the user to end it
+
+    def __init__(
+        self,
+        name: str,
+        category: str | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        pause: bool = False,
+    ) -> None:
+        self.name = name
+        self.category = category
+        self._entered = False
+        self._plain = attributes is None and not pause  # so it can skip `_prepare` and `_conclude`
+        self.end_ns = None
+        if not self._plain:
+            self._attributes, self.pause = attributes, bool(pause)
+
+    def __enter__(self: S) -> S:
+        if compiling():
+            return self
+        recorder = process.recorder or process.start()
+        if recorder is None:
+            return self
+        if self._entered:
+            return self._enter_copy()
+        self._entered = True  # no call since the test above, so no other thread has run
+        self._recorder = recorder
+        outer, key = get_current(), recorder.key
+        parent: Any = outer.get(key)
+        if parent is not None and parent.end_ns is not None:
+            outer, parent = recorder.live_context(), recorder.innermost()
+        self.parent = parent
+        self.step = parent and parent.step
+        self.serial = next(recorder.serials)
+        self.thread = get_ident()
+        if not self._plain:
+            self._prepare(recorder)
+        if recorder.nvtx or profiling():
+            self._show_to_profilers(recorder)
+        timer = recorder.device_timer
+        if timer is not None and (timer.used or self.step is None):
+            self.began = timer.begin(in_step=self.step is not None, top_level=parent is None)
+        self.outer = outer
+        if self._becomes_current:
+            attach(Context({**outer, SPAN_KEY: self, key: self}))
+        self.start_ns = recorder.clock()
+        recorder.open[self] = True
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if compiling():
+            return
+        outer = self.outer
+        running = error is None and outer is not None and self.end_ns is None
+        if running and get_current().get(self._recorder.key) is self:
+            try:
+                self._close(_DONE, None)
+            finally:
+                attach(outer)  # type: ignore[arg-type]
+        else:
+            self._running_copy().finish(error)
+
+    def _close(self, outcome: Outcome, error: Exception | None) -> None:
+        recorder = self._recorder
+        now = recorder.clock()
+        if not recorder.open.pop(self, False):  # whoever takes it out of `open` ends it
+            return
+        self.end_ns = now
+        timer = recorder.device_timer
+        try:
+            if timer is not None and timer.used:
+                self.ended = timer.end(self.began, now)
+        except Exception:
+            if outcome is _DONE and error is None:
+                raise  # a CUDA error is the job's, but must not hide its own exception
+        finally:
+            if not self._plain or outcome is not _DONE or error is not None:
+                self._conclude(outcome, error)
+            recorder.tape.append(self)
+        if error is not None and timer is not None and timer.used:
+            return  # reading the device may raise, which would hide the error
+        if self.is_step and outcome is not Outcome.INTERRUPTED:
+            recorder.between_steps(now)
+        elif len(recorder.tape) >= _MAX_TAPE and outcome is _DONE:
+            recorder.flush()
+
+    def _prepare(self, recorder: Recorder) -> None:
+        """What only some sections need before they begin."""
+        if self._attributes is not None:
+            values.set_attributes(self.noted(), self._attributes)
+        if self.pause:
+            self.readings_before = recorder.read_probes()
+
+    def _conclude(self, outcome: Outcome, error: Exception | None) -> None:
+        self.outcome = outcome
+        if self.readings_before is not None:
+            self.readings_after = self._recorder.read_probes()
+        if self._ranges is not None:
+            self._ranges.close()
+        if error is not None and not ends_recomputation(error):
+            with _ENDING:
+                self._note_failure(self.noted(), error)
+                self.noted().always_export = True
+            if step := next((each for each in self.ancestors() if each.is_step), None):
+                step.saw_error = True
+
+    def _show_to_profilers(self, recorder: Recorder) -> None:
+        if not self.hidden:
+            self._ranges, self._plain = profiler.Ranges(self.name, nvtx=recorder.nvtx), False
+
+    def _enter_copy(self: S) -> S:
+        again = self.copy()
+        again._origin = self
+        self._again = again.__enter__()  # only once it runs: other threads look here
+        return again
+
+    def start(self: S) -> S:
+        """Begin timing, for code that cannot use `with`."""
+        if self.is_recording():
+            warn(f"the section {self.name!r} was started twice: the second start is ignored.")
+        else:
+            self.__enter__()
+        return self
+
+    def stop(self) -> None:
+        if compiling():
+            return
+        running = self._running_copy()
+        if process.recorder is not None and running.outer is None:
+            running._warn_not_running()
+        running.finish()
+
+    def end(self, end_time: int | None = None) -> None:
+        """`stop()`, by OpenTelemetry's name for it. The time is always the section's own."""
+        self.stop()
+
+    def finish(self, error: BaseException | None = None, outcome: Outcome = _DONE) -> None:
+        """End this section, and those inside it that were left running."""
+        if self.outer is None:
+            return
+        if error is not None and not isinstance(error, Exception):  # Ctrl-C, or an exit
+            error, outcome = None, Outcome.INTERRUPTED
+        inside = self._running_inside()
+        if self.end_ns is not None and not self._cut_short and self._recorder is process.recorder:
+            self._warn_not_running()
+        try:
+            for leftover in inside or ():
+                leftover.cut_short()
+            self._close(outcome, error)
+        finally:
+            if inside is not None:
+                attach(self.outer)
+        forgotten = [each for each in inside or () if each._needs_stop]
+        if forgotten and self._needs_stop and error is None and outcome is not Outcome.INTERRUPTED:
+            warn(
+                f"the section {self.name!r} ended while {forgotten[-1].name!r} was still "
+                "running inside it: both end here. Stop the inner one first."
+            )
+
+    def cut_short(self) -> None:
+        """End it from outside, and leave the context and what is inside it alone."""
+        self._cut_short = True
+        self._close(Outcome.INTERRUPTED, None)
+
+    def disown(self) -> None:
+        self._cut_short = True
+        self.end_ns = self.start_ns
+
+    def _running_inside(self) -> list[Section] | None:
+        """This context's running sections inside this one, innermost first.
+
+        None where this section is not in the context: it began in another thread or task, or the
+        job has moved on. Its old context must not come back then.
+        """
+        inside: list[Section] = []
+        section: Any = get_current().get(self._recorder.key)
+        while section is not self:
+            if section is None:
+                return None
+            if section.end_ns is None:
+                inside.append(section)
+            section = section.parent
+        return None if inside and self.end_ns is not None else inside
+
+    def _running_copy(self) -> Section:
+        latest = cast("Section | None", self._again)
+        if latest is None or latest.outer is None:
+            return self
+        section: Any = latest._recorder.innermost()
+        while section is not None and self not in (section, section._origin):
+            section = section.parent
+        return section or latest
+
+    def _warn_not_running(self) -> None:
+        warn(f"the section {self.name!r} was stopped, but it is not running.")
+
+    def __call__(self, function: F) -> F:
+        if not isinstance(self.name, str) or not callable(function):
+            raise TypeError('to time a function, name its section: @section("name")')
+        return decorate(function, self.copy, _suspend_inside)
+
+    def copy(self: S) -> S:
+        """The same section, not yet begun."""
+        return type(self)(*self._arguments())
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return self.name, self.category, self._attributes, self.pause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__.lower()} {self.name!r}>"
+
+
+def _suspend_inside(section: Section) -> Callable[[], None]:
+    """End the sections that a generator has open at a `yield`. The result begins them again."""
+    inside = section._running_inside() if section.outer is not None else None
+    suspended = [each for each in inside or () if not each.is_step]
+    for each in suspended:
+        each.cut_short()
+
+    def resume() -> None:
+        for each in reversed(suspended):
+            (each._origin or each).__enter__()
+
+    return resume
+
+
+class _Disabled(Section):
+    def __enter__(self) -> _Disabled:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        pass
+
+    def __call__(self, function: F) -> F:
+        return function
+
+    def stop(self) -> None:
+        pass
+
+
+DISABLED = _Disabled("disabled")

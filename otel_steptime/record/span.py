@@ -1,0 +1,106 @@
+"""OpenTelemetry's `Span` interface on a block: calls are noted, for an SDK span made later."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from opentelemetry.trace import INVALID_SPAN_CONTEXT, Link, Span, SpanContext, Status, StatusCode
+
+from otel_steptime.diagnostics import describe, warn
+from otel_steptime.record import values
+from otel_steptime.record.tape import MAX_EVENTS, Block, Notes
+from otel_steptime.torch_state import compiling
+
+if TYPE_CHECKING:
+    from otel_steptime.record.recorder import Recorder
+
+
+class LazySpan(Block, Span):
+    _recorder: Recorder
+    _again: LazySpan | None = None  # a section is entered once: a copy stands in after that
+
+    def _live_notes(self) -> Notes | None:
+        return (self._again or self).noted() if self.is_recording() else None
+
+    def is_recording(self) -> bool:
+        if compiling():
+            return False
+        span = self._again or self
+        return span.outer is not None and span.end_ns is None
+
+    def get_span_context(self) -> SpanContext:
+        span = self._again or self
+        if span.outer is None:
+            return INVALID_SPAN_CONTEXT
+        return span._recorder.span_context(span)
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        if notes := self._live_notes():
+            values.set_attributes(notes, attributes)
+
+    def set_attribute(self, key: str, value: Any) -> None:
+        self.set_attributes({key: value})
+
+    def add_event(
+        self, name: str, attributes: Mapping[str, Any] | None = None, timestamp: int | None = None
+    ) -> None:
+        if notes := self._live_notes():
+            self._note_event(notes, name, attributes, timestamp)
+
+    def _note_event(
+        self, notes: Notes, name: str, attributes: Mapping[str, Any] | None, timestamp: int | None
+    ) -> None:
+        if timestamp is not None and not (type(timestamp) is int and 0 <= timestamp < 2**63):
+            warn("an event's timestamp must be whole nanoseconds since 1970: using the time now.")
+            timestamp = None
+        clean: dict[str, Any] = {}
+        values.copy_attributes(notes, attributes or {}, clean)
+        recorder = (self._again or self)._recorder
+        event = (describe(name), clean, timestamp or recorder.clock() + recorder.epoch_ns)
+        notes.events = (*notes.events[1 - MAX_EVENTS :], event)
+
+    def add_link(self, context: SpanContext, attributes: Mapping[str, Any] | None = None) -> None:
+        if notes := self._live_notes():
+            clean: dict[str, Any] = {}
+            values.copy_attributes(notes, attributes or {}, clean)
+            notes.links = (*notes.links[1 - MAX_EVENTS :], Link(context, clean))
+
+    def update_name(self, name: str) -> None:
+        """Renames the exported span. The summary keeps the section's own name."""
+        if notes := self._live_notes():
+            notes.name = describe(name)
+
+    def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
+        if notes := self._live_notes():
+            if not isinstance(status, Status):
+                status = Status(status, description)
+            if not status.is_unset and (notes.status is None or notes.failed):
+                notes.status = status
+
+    def record_exception(
+        self,
+        exception: BaseException,
+        attributes: Mapping[str, Any] | None = None,
+        timestamp: int | None = None,
+        escaped: bool = False,
+    ) -> None:
+        self.add_event(
+            "exception", {**_exception_facts(exception), **(attributes or {})}, timestamp
+        )
+
+    def _note_failure(self, notes: Notes, error: Exception) -> None:
+        notes.status = Status(StatusCode.ERROR, f"{type(error).__name__}: {describe(error)}")
+        self._note_event(notes, "exception", _exception_facts(error), None)
+
+
+def _exception_facts(error: BaseException) -> dict[str, str]:
+    # Text, because the exception itself would keep the job's tensors alive.
+    kind = type(error)
+    module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
+    return {
+        "exception.type": module + kind.__qualname__,
+        "exception.message": describe(error),
+        "exception.stacktrace": "".join(traceback.format_exception(error)),
+    }

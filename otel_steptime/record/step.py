@@ -1,0 +1,162 @@
+"""A step: a section that is one turn of a loop, with a number and an amount of work."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from threading import get_ident
+from typing import Any, cast
+
+from opentelemetry.context import get_current
+
+from otel_steptime.diagnostics import describe, warn
+from otel_steptime.process import process
+from otel_steptime.record import values
+from otel_steptime.record.recorder import Recorder
+from otel_steptime.record.remarks import Remark, stop_inferring
+from otel_steptime.record.section import DISABLED, Section
+from otel_steptime.record.tape import Fact, Kind, Outcome, StepId
+from otel_steptime.torch_state import compiling
+
+# A script that marks only loops of these names still has its training inferred.
+VALIDATION_NAMES = ("eval", "val", "valid", "validation", "test")
+
+
+def step(
+    name: str = "train",
+    *,
+    number: int | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    pause: bool = True,
+    **counts: Any,
+) -> Section:
+    """Time one step of the loop `name`. Each keyword is a unit of work: `samples=32`.
+
+    A step inside another loop's step is left out of that step's time, unless `pause=False`.
+    """
+    if compiling():
+        return cast(Section, nullcontext())
+    if process.disabled:
+        return DISABLED
+    return Step(name, number, attributes, pause, counts)
+
+
+def count(**counts: Any) -> None:
+    """Add work to the open step. A one-element tensor is read without stalling the device."""
+    if compiling() or (recorder := process.recorder or process.start()) is None:
+        return
+    if running := next(open_steps(recorder), None):
+        values.add_counts(running.noted(), counts)
+    elif recorder.inferring == get_ident():
+        with Remark() as remark:
+            values.add_counts(remark.noted(), counts)
+    else:
+        warn("count() was called outside any step: it is ignored.")
+
+
+def open_steps(recorder: Recorder) -> Iterator[Step]:
+    """The running steps of this thread or task, innermost first."""
+    section: Any = recorder.innermost()
+    while section is not None and section.step is not None:
+        if section.is_step and section.end_ns is None:
+            yield section
+        section = section.parent
+
+
+class Step(Section):
+    step: StepId
+    is_step = True
+    confirmed = True  # false of one that begins on the chance that there is one
+    _nesting = 0  # how many steps of its own loop it is inside
+
+    def __init__(
+        self,
+        name: str,
+        number: int | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        pause: bool = True,
+        counts: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = name
+        self._entered = self._plain = False
+        self.end_ns = None
+        self._number, self._attributes, self.pause, self._counts = number, attributes, pause, counts
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return self.name, self._number, self._attributes, self.pause, self._counts
+
+    def __enter__(self) -> Step:
+        if not compiling() and (recorder := process.recorder or process.start()) is not None:
+            if recorder.upkeep_each_step:
+                recorder.upkeep()
+            if recorder.inferring is not None:
+                self._displace_inferred_steps(recorder)
+            if get_current().get(recorder.key) is not None:
+                self._nesting = self._end_abandoned_steps(recorder)
+        return Section.__enter__(self)
+
+    def _displace_inferred_steps(self, recorder: Recorder) -> None:
+        if recorder.inferring == get_ident() and not any(open_steps(recorder)):
+            Remark(Fact(Kind.OWN_STEP)).post()
+            if self.name not in VALIDATION_NAMES:
+                stop_inferring(recorder)
+
+    def _end_abandoned_steps(self, recorder: Recorder) -> int:
+        """Returns how many steps of this loop are still running around this one."""
+        nesting = 0
+        for outer in [each for each in open_steps(recorder) if each.name == self.name]:
+            if outer.gives_way_to(self):
+                outer._cut_short = True
+                outer.finish(outcome=Outcome.INTERRUPTED)
+            else:
+                nesting += 1
+        if nesting:
+            warn(
+                f"the loop {self.name!r} runs inside a step of its own, and gets a table of its "
+                'own. Name the inner loop: steps(loader, "eval").'
+            )
+        return nesting
+
+    def gives_way_to(self, later: Step) -> bool:
+        """Whether this open step was left behind, now that `later` begins in the same loop."""
+        return not self.confirmed
+
+    def _prepare(self, recorder: Recorder) -> None:
+        timer = recorder.device_timer
+        if timer is not None and (self.step is None or not timer.used):
+            timer.choose(step=True)
+        loop = self.name if type(self.name) is str and self.name.isascii() else describe(self.name)
+        loop += " (nested)" * self._nesting
+        number = None if self._number is None else _integer(self._number)
+        self.step = recorder.loops[loop].take(loop, number)
+        if self._counts:
+            values.add_counts(self.noted(), self._counts)
+        if self._attributes is not None:
+            values.set_attributes(self.noted(), self._attributes)
+        self.readings_before = recorder.read_probes()
+
+    def _conclude(self, outcome: Outcome, error: Exception | None) -> None:
+        Section._conclude(self, outcome, error)
+        if outcome is Outcome.INTERRUPTED:
+            self.break_off(confirmed=self.confirmed)
+        if self.outcome is Outcome.DISCARDED:
+            self._recorder.loops[self.step.loop].give_back(self.step)
+        if self.parent is not None and self.parent.step is not None:
+            outer = next(each for each in self.ancestors() if each.is_step)
+            outer.inner_ended_ns = self.end_ns or 0
+
+
+def _integer(number: Any) -> int | None:
+    try:
+        return operator.index(number)
+    except TypeError:
+        warn(f"a step's number must be an integer, got {type(number).__name__}.")
+        return None
+
+
+class OpenEndedStep(Step):
+    """A step that begins on the chance that there is one. Cut off unconfirmed, it was none."""
+
+    confirmed = False
+    _needs_stop = False

@@ -1,0 +1,39 @@
+"""A section whose caller wants its duration at once, and will wait for the device to get it."""
+
+from __future__ import annotations
+
+import time
+from typing import TypeVar
+
+from otel_steptime.record.section import Section
+
+S = TypeVar("S", bound="Stopwatch")
+
+
+class Stopwatch(Section):
+    _unrecorded_ns = 0
+
+    def run(self: S) -> S:
+        self._unrecorded_ns = time.perf_counter_ns()
+        return self.__enter__()
+
+    def read(self) -> float:
+        """End it, and return its seconds. With no run, they are the host's."""
+        if not self.is_recording():
+            return (time.perf_counter_ns() - self._unrecorded_ns) / 1e9
+        self.finish()
+        timer, began, ended = self._recorder.device_timer, self.began, self.ended
+        if timer is None or ended is None or ended.fallback:
+            return ((self.end_ns or 0) - self.start_ns) / 1e9
+        if ended.event is not None:
+            timer.device.synchronize()
+            timer.poll()
+        start_ns = self.start_ns - ended.offset_ns if began is None else began.device_ns
+        return max(0, ended.device_ns - start_ns) / 1e9
+
+
+class NamedTimer(Stopwatch):
+    """It never becomes the current section, so several may overlap."""
+
+    _becomes_current = False
+    _cut_short = True  # it may be reset after its run has ended

@@ -1,0 +1,169 @@
+"""What the tape holds: blocks of time, in the order in which they ended."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opentelemetry.trace import Status, StatusCode
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+    from opentelemetry.trace import Link
+
+    from otel_steptime.record.device import Download
+    from otel_steptime.record.timeline import Mark
+
+MAX_EVENTS = 128  # the SDK's own limit
+
+
+class Outcome(enum.Enum):
+    DONE = enum.auto()  # it ran to its end, or to an error
+    INTERRUPTED = enum.auto()  # by `break`, Ctrl-C or the run's end
+    DISCARDED = enum.auto()  # it turned out not to happen, as a fetch from an empty loader
+
+
+class StepId(NamedTuple):
+    loop: str
+    number: int
+    restarts: int  # how often the loop's numbers have gone back
+    ordinal: int  # among its loop's steps in this run
+
+
+class Kind(enum.Enum):
+    FETCH = enum.auto()
+    PASS_ENDED = enum.auto()  # a loader ran out, or the script let go of its iterator
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+    UPDATE = enum.auto()  # an optimizer has stepped
+    OWN_STEP = enum.auto()  # the script begins a step that it marks itself
+    CTRL_C = enum.auto()  # and the job went on, as in a notebook
+    END = enum.auto()  # no more facts will come
+
+
+class Fact(NamedTuple):
+    """What PyTorch was seen to do in a block. The fold makes steps of these."""
+
+    kind: Kind
+    gradients: bool = True  # whether they were enabled
+    size: int | None = None  # of the batch, or of a module's input
+    source: int = 0  # tells loaders apart, or optimizers
+    pass_id: int = 0  # tells one `iter(loader)` from the next
+    first: bool = False  # the first fetch of its pass
+    ran_out: bool = False  # the pass ended because the loader was empty
+
+
+class Edge(NamedTuple):
+    """A moment at which a block begins or ends."""
+
+    ns: int
+    mark: Mark | None
+    readings: list[int] | None
+
+
+class StatedStep(NamedTuple):
+    """What a step's span says, where the step is read back from it."""
+
+    trace_id: str
+    warmup: bool | None
+    paused_ns: int | None  # its pauses may be in other traces
+    readings: dict[str, int]
+
+
+class Notes:
+    """What the job said about a block. Most blocks have none, which keeps them cheap."""
+
+    name: str | None = None
+    attributes: dict[str, Any] | None = None
+    events: tuple[tuple[str, dict[str, Any], int], ...] = ()
+    links: tuple[Link, ...] = ()
+    status: Status | None = None
+    always_export = False
+    downloads: tuple[Download, ...] = ()  # values that are still on the device
+
+    counts: Mapping[str, float] = {}
+    uncounted: frozenset[str] = frozenset()  # units whose amount is unknown
+    batch_samples: int | None = None  # stands in where the job counts no samples
+    last_number: int | None = None  # the number that the step's loop will stop at
+    stated: StatedStep | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.status is not None and not self.status.is_ok
+
+    def add_count(self, unit: str, amount: float) -> None:
+        self.counts = {**self.counts, unit: self.counts.get(unit, 0) + amount}
+
+    def add_batch(self, size: int | None) -> None:
+        if size is not None:
+            self.batch_samples = (self.batch_samples or 0) + size
+
+    def absorb(self, later: Notes) -> None:
+        self.name = later.name or self.name
+        self.status = later.status or self.status
+        self.attributes = {**(self.attributes or {}), **(later.attributes or {})}
+        self.events = (*self.events, *later.events)[-MAX_EVENTS:]
+        self.links = (*self.links, *later.links)[-MAX_EVENTS:]
+        self.uncounted |= later.uncounted
+        for unit, amount in later.counts.items():
+            self.add_count(unit, amount)
+
+
+class Block:
+    """One timed block. The defaults are the class's, so a plain section sets only a few."""
+
+    name: str
+    category: str | None = None
+    pause = False
+    parent: Block | None = None
+    outer: Context | None = None  # the OpenTelemetry context that it began in
+    serial: int  # counts a run's blocks as they begin
+    thread: int
+
+    start_ns: int
+    end_ns: int | None = None
+    began: Mark | None = None  # on the device
+    ended: Mark | None = None
+    readings_before: list[int] | None = None  # of the probes, for a step, a pause or a phase
+    readings_after: list[int] | None = None
+
+    outcome = Outcome.DONE
+    notes: Notes | None = None
+    is_step = False
+    step: StepId | None = None  # the step that it is, or that the job had marked around it
+    saw_error = False  # of a step: an exception left one of its sections
+    inner_ended_ns = 0  # of a step: when a loop inside it last ended a step
+    fact: Fact | None = None
+    hidden = False  # it only carries a fact or notes, and is no section
+
+    # The fold's own. Recording never reads them.
+    inferred_step: Block | None = None  # lies between the block and its parent
+    tally: Any = None
+    finished: Any = None
+    stated_times: Any = None  # the device's, where the block is made from a span
+
+    @property
+    def key(self) -> Hashable:
+        return self.step if self.is_step else self.serial
+
+    def noted(self) -> Notes:
+        if self.notes is None:
+            self.notes = Notes()
+        return self.notes
+
+    def ancestors(self) -> Iterator[Block]:
+        """Innermost first."""
+        block = self.parent
+        while block is not None:
+            yield block
+            block = block.parent
+
+    def begin_at(self, edge: Edge) -> None:
+        self.start_ns, self.began, self.readings_before = edge
+
+    def break_off(self, *, confirmed: bool) -> None:
+        """Of a step that did not reach its end. Unless `confirmed` or failed, it was no step."""
+        self.outcome = Outcome.INTERRUPTED if confirmed or self.saw_error else Outcome.DISCARDED
+        if self.saw_error:
+            self.noted().status = Status(StatusCode.ERROR, "an exception left one of its sections")

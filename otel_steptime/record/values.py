@@ -1,0 +1,140 @@
+"""Makes users' counts and attributes into plain values, or says once why it cannot."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from otel_steptime.diagnostics import describe, warn
+from otel_steptime.record.cuda import CudaDownload
+from otel_steptime.record.tape import Notes
+from otel_steptime.torch_state import is_tensor
+
+RESERVED_UNITS = ("steps", "category")
+_INT64 = range(-(2**63), 2**63)
+_BATCH_DEPTH = 8
+
+
+def add_counts(notes: Notes, counts: Mapping[str, object]) -> None:
+    for unit, value in counts.items():
+        if unit in RESERVED_UNITS:
+            warn(f"{unit!r} is reserved and cannot be a count's name: it is ignored.")
+        elif type(value) is int and 0 <= value < _INT64.stop:
+            notes.add_count(unit, value)
+        else:
+            _unwrap(notes, value, functools.partial(_add_number, notes, unit))
+
+
+def _add_number(notes: Notes, unit: str, value: Any) -> None:
+    if isinstance(value, numbers.Real) and not value < 0 and value < sys.float_info.max:
+        whole = isinstance(value, int) and value in _INT64
+        notes.add_count(unit, int(value) if whole else float(value))  # type: ignore[call-overload]
+    else:
+        spoil_count(notes, unit, f"must be one finite number, 0 or more, got {_brief(value)}")
+
+
+def spoil_count(notes: Notes, unit: str, problem: str) -> None:
+    notes.uncounted |= {unit}
+    warn(
+        f"the count {unit!r} {problem}. Such steps are left out of {unit}/s.",
+        key=("count", unit),
+    )
+
+
+def set_attributes(notes: Notes, attributes: object) -> None:
+    if notes.attributes is None:
+        notes.attributes = {}
+    copy_attributes(notes, attributes, notes.attributes)
+
+
+def copy_attributes(notes: Notes, attributes: object, target: dict[str, Any]) -> None:
+    if not isinstance(attributes, Mapping):
+        warn(f"attributes must be a mapping, got {type(attributes).__name__}: they are ignored.")
+        return
+    for key, value in attributes.items():
+        _unwrap(notes, value, functools.partial(_set_attribute, target, key))
+
+
+def _set_attribute(target: dict[str, Any], key: object, value: object) -> None:
+    if isinstance(value, list | tuple):
+        items = tuple(_scalar(_item(item)) for item in value)
+        clean: object = items if None not in items and len(set(map(type, items))) < 2 else None
+    else:
+        clean = _scalar(value)
+    if clean is not None and isinstance(key, str) and key:
+        target[describe(key)] = clean
+    else:
+        warn(
+            f"the attribute {key!r} is left out: OTLP cannot carry {_brief(value)}. Use a string, "
+            "a boolean, a 64-bit number, or a list of one of these, under a string key.",
+            key=("attribute", describe(key)),
+        )
+
+
+def _scalar(value: object) -> object:
+    if isinstance(value, str):
+        return describe(value)
+    if isinstance(value, bool | float):
+        return value
+    return int(value) if isinstance(value, int) and int(value) in _INT64 else None
+
+
+def _unwrap(notes: Notes, value: Any, deliver: Callable[[object], None]) -> None:
+    """Hand `deliver` the Python value in a numpy scalar or a tensor: now, or once it is there."""
+    if _is_on_cuda(value) and value.numel() == 1:
+        notes.downloads += (CudaDownload(value, deliver),)
+    else:
+        deliver(_item(value))
+
+
+def _is_on_cuda(value: Any) -> bool:
+    return hasattr(type(value), "is_cuda") and bool(value.is_cuda)
+
+
+def _item(value: Any) -> object:
+    if not hasattr(type(value), "item") or _is_on_cuda(value):
+        return value
+    try:
+        return value.item()
+    except Exception:  # several elements, or no data: the caller's check names it
+        return value
+
+
+def _brief(value: object) -> str:
+    # The repr of anything else may be huge, or stall the device.
+    if value is None or isinstance(value, float) or (isinstance(value, int) and value in _INT64):
+        return repr(value)
+    return f"this {type(value).__name__}"
+
+
+def batch_size(batch: object) -> int | None:
+    """The length of the first tensor or array in a batch, or None where it has none."""
+    try:
+        return _first_length(batch, _BATCH_DEPTH)
+    except Exception:  # a batch can be anything, and looking at it must not hurt the job
+        return None
+
+
+def _first_length(batch: Any, depth: int) -> int | None:
+    if isinstance(batch, list | tuple):
+        if len(batch) > 32 and isinstance(batch[0], str | int | float):
+            return None  # a long list of plain values: not worth a walk in every step
+    elif is_tensor(batch):
+        return int(batch.size(0)) if batch.ndim else None
+    elif hasattr(type(batch), "__array_interface__"):
+        return len(batch) if getattr(batch, "ndim", 0) else None
+    elif isinstance(batch, Mapping):
+        batch = batch.values()
+    elif dataclasses.is_dataclass(batch):
+        batch = [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
+    else:
+        return None
+    for part in batch if depth else ():
+        size = _first_length(part, depth - 1)
+        if size is not None:
+            return size
+    return None

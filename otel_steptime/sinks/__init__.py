@@ -1,0 +1,1 @@
+"""What takes finished steps, and sends, stores or shows them."""

@@ -1,0 +1,172 @@
+"""Writes the run folder. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import itertools
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from otel_steptime.sinks.writer import Writer
+from otel_steptime.stats.codec import to_json
+from otel_steptime.stats.model import Summary
+from otel_steptime.stats.saved import FORMAT, totals_to_json
+from otel_steptime.stats.totals import Identity, Totals
+
+MARKER = "run.json"
+SUMMARY = "summary.json"
+MAX_SPANS_BYTES = 1 << 30
+
+
+def totals_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.totals.json"
+
+
+def done_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.done"
+
+
+def spans_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.spans.jsonl"
+
+
+class RunFolder(SpanExporter):
+    """One process's files. Which folder is its own is settled once the run's id is."""
+
+    def __init__(self, top: Path) -> None:
+        try:
+            top.mkdir(parents=True, exist_ok=True)
+            if not os.access(top, os.W_OK):
+                raise PermissionError(13, "Permission denied")
+        except OSError as error:
+            raise ValueError(
+                f"run_dir must be a folder that can be written, got {str(top)!r}: {error.strerror}"
+            ) from None
+        self.path: Path | None = None
+        self._top = top
+        self._final = False
+        self._identity: Identity | None = None
+        self._claimed = threading.Event()
+        self._lock = threading.RLock()
+        self.writer = Writer()
+
+    def claim(self, identity: Identity) -> None:
+        """Take the top folder, or else a folder in it that is named after the run."""
+        with self._lock:
+            known = self._identity
+            if known and (known.run_id, known.rank) == (identity.run_id, identity.rank):
+                self._identity = identity
+                return
+            self._identity, self.path = identity, None
+            suffixes = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
+            beside = (self._top / f"{identity.run_id}{suffix}" for suffix in suffixes)
+            try:
+                self.path = next(
+                    each for each in itertools.chain([self._top], beside) if _take(each, identity)
+                )
+            finally:
+                self._claimed.set()
+
+    def save(
+        self,
+        totals: Totals,
+        summary: Callable[[], Summary] | None,
+        *,
+        final: bool = False,
+        done: bool = False,
+    ) -> None:
+        """Returns at once: `writer` writes it. A snapshot after a `final` one is dropped."""
+        with self._lock:
+            path, identity = self.path, self._identity
+            if path is None or identity is None or (self._final and not final):
+                return
+            self._final = final
+            if final:
+                self.writer.hurried.set()
+            self.writer.submit(functools.partial(_write, path, identity, totals, summary, done))
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        line = _otlp_json(spans).encode() + b"\n"
+        self._claimed.wait()
+        if self.path is None or self._identity is None:
+            return SpanExportResult.FAILURE
+        with spans_file(self.path, self._identity.rank).open("ab", buffering=0) as file:
+            size = file.tell()
+            if size > MAX_SPANS_BYTES:
+                raise OSError("the spans file has reached its limit of 1 GiB")
+            if file.write(line) != len(line):
+                file.truncate(size)  # half a line would spoil the next one too
+                raise OSError("the disk is full")
+        return SpanExportResult.SUCCESS
+
+    def shutdown(self) -> None:
+        pass  # no file stays open
+
+
+def _take(folder: Path, identity: Identity) -> bool:
+    folder.mkdir(exist_ok=True)
+    marker = folder / MARKER
+    if (folder / SUMMARY).exists() and not marker.exists():
+        return False
+    ours = json.dumps({"format": FORMAT, "run_id": identity.run_id}) + "\n"
+    try:
+        with marker.open("x", encoding="utf-8") as file:
+            file.write(ours)
+    except FileExistsError:
+        deadline = time.monotonic() + 1
+        while not marker.stat().st_size and time.monotonic() < deadline:
+            time.sleep(0.01)  # another rank has just made it
+        if marker.read_bytes() != ours.encode():
+            return False
+    try:
+        spans_file(folder, identity.rank).touch(exist_ok=False)
+    except FileExistsError:  # an earlier launch was given the same id
+        return False
+    return True
+
+
+def _write(
+    folder: Path,
+    identity: Identity,
+    totals: Totals,
+    summary: Callable[[], Summary] | None,
+    done: bool,
+) -> None:
+    _replace(totals_file(folder, identity.rank), totals_to_json(totals))
+    if summary is not None:
+        _replace(folder / SUMMARY, to_json(summary().to_dict(), indent=1, allow_nan=False))
+    if done and identity.world_size > 1:
+        done_file(folder, identity.rank).touch()
+
+
+def _replace(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.tmp")
+    try:
+        temporary.write_text(text + "\n", encoding="utf-8")
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _otlp_json(spans: Sequence[ReadableSpan]) -> str:
+    # OpenTelemetry's JSON encoder is a beta that pins one version of the SDK. OTLP's JSON is
+    # protobuf's, but for its enums, which are numbers, and its ids, which are hex.
+    from google.protobuf.json_format import MessageToDict
+    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+
+    request = MessageToDict(encode_spans(spans), use_integers_for_enums=True)
+    for resource in request["resourceSpans"]:
+        for scope in resource["scopeSpans"]:
+            for span in scope["spans"]:
+                for item in (span, *span.get("links", ())):
+                    for key in item.keys() & {"traceId", "spanId", "parentSpanId"}:
+                        item[key] = base64.b64decode(item[key]).hex()
+    return json.dumps(request, separators=(",", ":"))

@@ -1,0 +1,93 @@
+"""Averages over the steps since somebody last asked."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+
+from otel_steptime.fold.finished import Batch, FinishedStep
+from otel_steptime.stats.units import duration, rate
+
+
+class StepInfo(dict[str, float]):
+    """A flat dict for a logger, and a log line as `str()`. Empty where no step has finished."""
+
+    def to_dict(self) -> dict[str, float]:
+        return dict(self)
+
+    def __str__(self) -> str:
+        if not self:
+            return "no finished step"
+        parts = [f"step {self['step']}"]
+        if "data_s" in self:
+            parts.append(f"data {duration(self['data_s'])}")
+        parts.append(f"step {duration(self['step_s'])}")
+        units = [key.removesuffix("_per_s") for key in self if key.endswith("_per_s")]
+        parts += [f"{rate(self[f'{unit}_per_s'])} {unit}/s" for unit in units[:-1] or units]
+        if "left_s" in self:
+            minutes, seconds = divmod(round(self["left_s"]), 60)
+            parts.append(f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left")
+        return " | ".join(parts)
+
+
+class Window:
+    def __init__(self) -> None:
+        self.steps = 0
+        self._time_ns = 0
+        self._data_ns: int | None = None
+        self._work: dict[str, float] = {}
+        self._unknown_ns: dict[str, int] = {}
+        self._number = 0
+        self._last_number: int | None = None
+
+    def add(self, step: FinishedStep) -> None:
+        self.steps += 1
+        self._time_ns += step.time_ns
+        self._number, self._last_number = step.id.number, step.section.notes.last_number
+        if step.data_ns is not None:
+            self._data_ns = (self._data_ns or 0) + step.data_ns
+        for unit, amount in step.counts.items():
+            self._work[unit] = self._work.get(unit, 0) + amount
+        for unit in step.uncounted:
+            self._unknown_ns[unit] = self._unknown_ns.get(unit, 0) + step.time_ns
+
+    def info(self, *, time_left: bool = False) -> StepInfo:
+        if not self.steps:
+            return StepInfo()
+        done, step_s = self._number + 1, self._time_ns / self.steps / 1e9
+        info = StepInfo(step=done, step_s=step_s)
+        if self._data_ns is not None:
+            info["data_s"] = self._data_ns / self.steps / 1e9
+        for unit, work in {**self._work, "steps": self.steps}.items():
+            if time_ns := self._time_ns - self._unknown_ns.get(unit, 0):
+                info[f"{unit}_per_s"] = work * 1e9 / time_ns
+        if time_left and self._last_number is not None and self._last_number >= done:
+            info["left_s"] = (self._last_number - done) * step_s
+        return info
+
+
+class Progress:
+    """`step_info`, `log_every` and a trainer's logger each have their own window on a loop."""
+
+    def __init__(self, log_every: int | None) -> None:
+        self.lines: deque[str] = deque()
+        self._log_every = log_every
+        self._readers: dict[str, defaultdict[str, Window]] = {"user": defaultdict(Window)}
+        self._logged: defaultdict[str, Window] = defaultdict(Window)
+
+    def take(self, batch: Batch) -> None:
+        for step in batch.steps:
+            if not step.completed:
+                continue
+            loop = step.id.loop
+            for windows in self._readers.values():
+                windows[loop].add(step)
+            if self._log_every:
+                self._logged[loop].add(step)
+                if (step.id.number + 1) % self._log_every == 0:
+                    info = self._logged.pop(loop).info(time_left=True)
+                    self.lines.append(f"{info}" if loop == "train" else f"{loop} {info}")
+
+    def since_last(self, loop: str | None, reader: str) -> StepInfo:
+        return (
+            self._readers.setdefault(reader, defaultdict(Window)).pop(loop or "", Window()).info()
+        )

@@ -1,0 +1,98 @@
+"""Durations in bounded memory: exact count, sum and extremes, and percentiles within 1%."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+# A bucket spans 1%, so a nanosecond to a month takes 3,600 at most.
+_LOG_GROWTH = math.log(1.01)
+_BATCH = 256
+
+
+@dataclass(slots=True)
+class Distribution:
+    """A logarithmic sketch, as in DDSketch, that takes whole batches.
+
+    A bucket answers with the mean of its values, so that a constant time comes back exactly.
+    """
+
+    count: int = 0
+    total: int = 0
+    squares: float = 0.0
+    min: int = 0
+    max: int = 0
+    buckets: dict[int, tuple[int, int]] = field(default_factory=dict)  # index: count, total
+    _unsorted: list[int] = field(default_factory=list, compare=False)
+
+    def add(self, value: int) -> None:
+        """It counts from the next `copy`: sorting many values at once costs far less."""
+        unsorted = self._unsorted
+        unsorted.append(value)
+        if len(unsorted) >= _BATCH:
+            self.extend(unsorted)
+            unsorted.clear()
+
+    def copy(self) -> Distribution:
+        copy = dataclasses.replace(self, buckets=dict(self.buckets), _unsorted=[])
+        copy.extend(self._unsorted[:])
+        return copy
+
+    def extend(self, values: list[int]) -> None:
+        """Add nanosecond values. Sorts `values` in place."""
+        if not values:
+            return
+        values.sort()
+        self._widen(len(values), sum(values), values[0], values[-1])
+        self.squares += math.hypot(*values) ** 2
+        begin = 0
+        while begin < len(values):
+            value = values[begin]
+            index = int(math.log(value) / _LOG_GROWTH) if value > 0 else -1
+            end = bisect_left(values, math.exp((index + 1) * _LOG_GROWTH), begin + 1)
+            self._fill(index, end - begin, sum(values[begin:end]))
+            begin = end
+
+    def merge(self, other: Distribution) -> None:
+        if other.count:
+            self._widen(other.count, other.total, other.min, other.max)
+            self.squares += other.squares
+            for index, (count, total) in other.buckets.items():
+                self._fill(index, count, total)
+
+    def _widen(self, count: int, total: int, low: int, high: int) -> None:
+        self.min = min(self.min, low) if self.count else low
+        self.max = max(self.max, high)
+        self.count += count
+        self.total += total
+
+    def _fill(self, index: int, count: int, total: int) -> None:
+        had_count, had_total = self.buckets.get(index, (0, 0))
+        self.buckets[index] = had_count + count, had_total + total
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    def quantile(self, q: float, *, among: int = 0) -> float:
+        """The nearest-rank quantile. With `among`, zeros make the count up to that many."""
+        zeros = max(0, among - self.count)
+        rank = max(1, math.ceil(q * (self.count + zeros) - 1e-9)) - zeros
+        if rank <= 0:
+            return 0.0
+        for index in sorted(self.buckets):
+            count, total = self.buckets[index]
+            rank -= count
+            if rank <= 0:
+                return total / count
+        return self.max
+
+    def deviation(self, *, among: int = 0) -> float | None:
+        """The sample standard deviation, with zeros as in `quantile`."""
+        count = max(self.count, among)
+        if count < 2:
+            return None
+        spread = self.squares - self.total**2 / count
+        return math.sqrt(spread / (count - 1)) if spread > self.squares * 1e-12 else 0.0

@@ -1,0 +1,139 @@
+"""From one loop's totals to its figures in the summary."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from otel_steptime.diagnostics import give_way
+from otel_steptime.stats import model
+from otel_steptime.stats.distribution import Distribution
+from otel_steptime.stats.totals import LoopTotals, Path, Unit
+
+_SLOWEST_SHOWN = 5
+
+
+def ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole > 0 else None
+
+
+def depth_first(paths: Iterable[Path], top: Path = ()) -> list[Path]:
+    """`paths` with each parent before its children, and siblings in the order given."""
+    children: defaultdict[Path, dict[Path, None]] = defaultdict(dict)
+    for path in paths:
+        while len(path) > len(top) and path not in children[path[:-1]]:
+            children[path[:-1]][path] = None
+            path = path[:-1]
+    ordered, stack = [], list(reversed(children[top]))
+    while stack:
+        ordered.append(stack.pop())
+        stack.extend(reversed(children[ordered[-1]]))
+    return ordered
+
+
+def times_in_seconds(times: Distribution, among: int = 0) -> model.Times:
+    if not times.count:
+        return model.Times()
+    count = max(times.count, among)
+    low = times.min if count == times.count else 0
+    percentiles = (times.quantile(q, among=among) for q in (0.5, 0.95, 0.99))
+    return model.Times(*(ns / 1e9 for ns in (times.total / count, low, times.max, *percentiles)))
+
+
+def _deviation_s(times: Distribution, among: int = 0) -> float | None:
+    give_way()
+    deviation = times.deviation(among=among)
+    return None if deviation is None else deviation / 1e9
+
+
+def _rates(unit: Unit, loop: LoopTotals) -> model.Rates:
+    mean = ratio(unit.steady_work * 1e9, loop.step.total - unit.steady_unknown_ns)
+    if mean is None:
+        return model.Rates()
+    some_did_none = unit.steady_steps < loop.step.count
+    return model.Rates(mean, 0.0 if some_did_none else unit.min_rate, unit.max_rate or 0.0)
+
+
+def work_spread(loop: LoopTotals) -> dict[str, float]:
+    """For each unit whose amount varies between steady steps: its deviation over its mean."""
+    spreads = {}
+    for name, unit in loop.units.items():
+        work, steps = unit.steady_work, loop.step.count
+        variance = unit.steady_squares / work / work * steps - 1 if work else 0
+        if 1e-9 < variance < math.inf:
+            spreads[name] = math.sqrt(variance)
+    return spreads
+
+
+def throughput(loop: LoopTotals) -> tuple[dict[str, model.Rates], dict[str, float | None]]:
+    """Steady and overall rates, the user's units first."""
+    units = {name: unit for name, unit in loop.units.items() if name != "steps"}
+    units["steps"] = loop.units.get("steps", Unit())
+    wall_ns = loop.last_ns - loop.first_ns
+    return (
+        {name: _rates(unit, loop) for name, unit in units.items()},
+        {
+            name: ratio(unit.work * 1e9, wall_ns - unit.unknown_ns)
+            if unit.work or (name in loop.units and not unit.unknown_ns)
+            else None
+            for name, unit in units.items()
+        },
+    )
+
+
+def summarize_loop(loop: LoopTotals) -> model.Loop:
+    steady = loop.step.count
+    parts = {part.path: part for part in loop.parts}
+    rates, overall = throughput(loop)
+    return model.Loop(
+        steps=loop.steps,
+        warmup_steps=loop.warmup,
+        data_share=ratio(loop.data.total, loop.step.total) if loop.data.count else None,
+        step_s=times_in_seconds(loop.step),
+        data_s=times_in_seconds(loop.data, steady),
+        sections=tuple(
+            model.StepPart(
+                loop.path + path,
+                part.times.total / steady / 1e9,
+                part.times.quantile(0.5, among=steady) / 1e9,
+                ratio(part.times.total, loop.step.total),
+                part.category,
+                _deviation_s(part.times, steady),
+            )
+            for path in depth_first(parts)
+            if (part := parts.get(path))
+        ),
+        throughput=rates,
+        work_spread=work_spread(loop),
+        overall_throughput=overall,
+        path=loop.path,
+        steady_steps=steady,
+        failed_steps=loop.failed,
+        interrupted_steps=loop.interrupted,
+        step_stdev_s=_deviation_s(loop.step),
+        other_s=loop.other.mean / 1e9 if loop.other.count else None,
+        history=tuple(
+            model.HistoryPoint(
+                stretch.first_step,
+                stretch.steps,
+                stretch.total_ns / stretch.steps / 1e9,
+                stretch.max_ns / 1e9,
+                stretch.max_step,
+                {name: spent / stretch.steps / 1e9 for name, spent in stretch.parts.items()},
+            )
+            for stretch in loop.history
+        ),
+        slowest=tuple(
+            model.SlowestStep(
+                step.number,
+                step.time_ns / 1e9,
+                step.trace_id,
+                tuple(
+                    model.TimelineBlock(block.path, block.start_ns / 1e9, block.duration_ns / 1e9)
+                    for block in step.timeline
+                ),
+            )
+            for step in loop.slowest[:_SLOWEST_SHOWN]
+        ),
+    )

@@ -1,0 +1,184 @@
+"""Adds one loop's steps to its totals."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from otel_steptime.diagnostics import give_way
+from otel_steptime.fold.finished import FinishedStep
+from otel_steptime.fold.tree import Node
+from otel_steptime.record.tape import Outcome
+from otel_steptime.stats.totals import Block, LoopTotals, Part, Path, SlowStep, Stretch, Unit
+
+MAX_STRETCHES = 256
+MAX_UNITS = 64
+_SLOWEST_KEPT = 12
+_MAX_SHAPES = 8
+_MAX_BLOCKS = 48
+
+
+@dataclass
+class Receipt:
+    """For a step's trace. The export takes the id back if the sampler drops the trace."""
+
+    trace_id: str | None = None
+
+
+Receipts = Callable[[FinishedStep], Receipt]
+
+
+def stated_receipt(step: FinishedStep) -> Receipt:
+    stated = step.section.notes.stated
+    return Receipt(stated.trace_id if stated else None)
+
+
+class LoopAccumulator:
+    def __init__(self, first: FinishedStep, receipts: Receipts) -> None:
+        node, start_ns = first.section.node, first.section.start_ns
+        self.order = node.order
+        self.running_totals = LoopTotals(first.id.loop, node.path, start_ns, start_ns)
+        self._receipts = receipts
+        self._parts: dict[Node, Part] = {}
+        self._by_path: dict[Path, tuple[int, Part]] = {}  # a loop may run under several sections
+        self._stretch_steps = 1
+        # Apart by the number of their sections, so that checkpoints cannot crowd out the rest.
+        self._slowest: dict[int, deque[tuple[SlowStep, Receipt]]] = defaultdict(deque)
+
+    def add(self, step: FinishedStep) -> None:
+        totals, section = self.running_totals, step.section
+        totals.steps += 1
+        totals.warmup += step.warmup
+        totals.total_ns += section.duration_ns
+        totals.first_ns = min(totals.first_ns, section.start_ns)
+        totals.last_ns = max(totals.last_ns, section.start_ns + section.duration_ns)
+        if step.warmup or not step.completed:  # parts are shown in the order first seen
+            for node in step.parts:
+                self._new_part(node, section.node)
+        if not step.completed:
+            totals.failed += section.notes.failed
+            totals.interrupted += not section.notes.failed
+            return
+        self._count_work(step, "steps", 1)
+        for name, amount in step.counts.items():
+            self._count_work(step, name, amount)
+        for name in step.uncounted:
+            self._count_work(step, name, None)
+        if not step.warmup:
+            self._add_steady(step)
+            kept = self._slowest[min(len(step.parts), _MAX_SHAPES)]
+            if len(kept) < _SLOWEST_KEPT or step.time_ns > kept[0][0].time_ns:
+                faster = sum(other.time_ns < step.time_ns for other, _ in kept)
+                kept.insert(faster, (self._slow_step(step), self._receipts(step)))
+                if len(kept) > _SLOWEST_KEPT:
+                    kept.popleft()
+
+    def _count_work(self, step: FinishedStep, name: str, amount: float | None) -> None:
+        units, time_ns, steady = self.running_totals.units, step.time_ns, not step.warmup
+        unit = units.get(name)
+        if unit is None:
+            if len(units) >= MAX_UNITS:
+                return
+            unit = units[name] = Unit()
+        unit.steady_steps += steady
+        if amount is None:
+            unit.unknown_ns += time_ns
+            unit.steady_unknown_ns += time_ns * steady
+            return
+        unit.work += amount
+        if steady:
+            unit.steady_work += amount
+            unit.steady_squares = min(unit.steady_squares + amount * amount, sys.float_info.max)
+            if time_ns:
+                rate = amount * 1e9 / time_ns
+                if unit.min_rate is None or rate < unit.min_rate:
+                    unit.min_rate = rate
+                if unit.max_rate is None or rate > unit.max_rate:
+                    unit.max_rate = rate
+
+    def _add_steady(self, step: FinishedStep) -> None:
+        totals, time_ns, top = self.running_totals, step.time_ns, step.section.node
+        totals.step.add(time_ns)
+        totals.other.add(step.other_ns)
+        if step.data_ns is not None:
+            totals.data.add(step.data_ns)
+        stretch = self._stretch(step.id.number)
+        stretch.steps += 1
+        stretch.total_ns += time_ns
+        if time_ns > stretch.max_ns:
+            stretch.max_ns, stretch.max_step = time_ns, step.id.number
+        own = stretch.parts
+        in_paths: dict[Part, int] = {}
+        for node, spent in step.parts.items():
+            part = self._parts.get(node) or self._new_part(node, top)
+            in_paths[part] = in_paths.get(part, 0) + spent  # a path may have two categories
+            if node.parent is top:
+                own[node.name] = own.get(node.name, 0) + spent
+        for part, spent in in_paths.items():
+            part.times.add(spent)
+
+    def _new_part(self, node: Node, top: Node) -> Part:
+        path = node.path[len(top.path) :]
+        _, part = self._by_path.setdefault(path, (node.order, Part(path, node.category)))
+        return self._parts.setdefault(node, part)
+
+    def _stretch(self, number: int) -> Stretch:
+        history = self.running_totals.history
+        if history and history[-1].steps < self._stretch_steps:
+            return history[-1]
+        if len(history) >= MAX_STRETCHES:
+            history[:] = map(_joined, history[::2], history[1::2])
+            self._stretch_steps *= 2
+        history.append(Stretch(number))
+        return history[-1]
+
+    def _slow_step(self, step: FinishedStep) -> SlowStep:
+        depth, start_ns = len(step.section.node.path), step.section.start_ns
+        longest = sorted(step.inside, key=lambda each: -each.duration_ns)[:_MAX_BLOCKS]
+        timeline = [
+            Block(each.node.path[depth:], each.start_ns - start_ns, each.duration_ns)
+            for each in sorted(longest, key=lambda each: (each.start_ns, len(each.node.path)))
+            if each.outcome is not Outcome.DISCARDED
+        ]
+        parts = [(self._parts[node].path, spent) for node, spent in step.parts.items()]
+        return SlowStep(step.id.number, step.time_ns, step.gc_ns, parts, timeline)
+
+    def totals(self) -> LoopTotals:
+        """A copy, which later steps leave alone."""
+        totals, replace = self.running_totals, dataclasses.replace
+        parts = []
+        for _, part in sorted(self._by_path.values(), key=lambda each: each[0]):
+            parts.append(Part(part.path, part.category, part.times.copy()))
+            give_way()
+        slowest = [
+            replace(step, trace_id=receipt.trace_id)
+            for kept in self._slowest.values()
+            for step, receipt in kept
+        ]
+        growing = [replace(last, parts=dict(last.parts)) for last in totals.history[-1:]]
+        return replace(
+            totals,
+            step=totals.step.copy(),
+            data=totals.data.copy(),
+            other=totals.other.copy(),
+            parts=[part for part in parts if part.times.count],
+            units={name: replace(unit) for name, unit in totals.units.items()},
+            history=totals.history[:-1] + growing,
+            slowest=sorted(slowest, key=lambda step: (-step.time_ns, step.number)),
+        )
+
+
+def _joined(first: Stretch, second: Stretch) -> Stretch:
+    worst = second if second.max_ns > first.max_ns else first
+    names = {**first.parts, **second.parts}
+    return Stretch(
+        first.first_step,
+        first.steps + second.steps,
+        first.total_ns + second.total_ns,
+        worst.max_ns,
+        worst.max_step,
+        {name: first.parts.get(name, 0) + second.parts.get(name, 0) for name in names},
+    )

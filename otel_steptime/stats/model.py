@@ -1,0 +1,224 @@
+"""The summary: the one model that every report reads. Times are seconds, and unknown is None."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from otel_steptime.stats.codec import Codec, MalformedError
+from otel_steptime.stats.totals import Choice, Export, Path
+
+SCHEMA = 1
+_CODEC = Codec()  # these classes are the schema of summary.json
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    service: str | None
+    id: str | None
+    wall_s: float
+    timing: str
+    rank: int
+    world_size: int
+    total_s: float = 0.0
+    outside_s: float | None = None
+    overlapping: bool = False
+    main_loop: str | None = None
+    missing_ranks: tuple[int, ...] = ()
+    host_fallbacks: Mapping[str, int] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    finished: bool = True
+
+
+@dataclass(frozen=True)
+class SectionRow:
+    path: Path
+    category: str
+    count: int
+    errors: int
+    total_s: float
+    self_s: float
+    share: float | None
+    mean_s: float | None
+    min_s: float | None
+    max_s: float | None
+    p50_s: float | None
+    p95_s: float | None
+    p99_s: float | None
+    overlapping: bool = False
+    host_s: float | None = None
+
+
+@dataclass(frozen=True)
+class CategoryRow:
+    category: str
+    name: str
+    total_s: float
+    share_of_category: float | None
+    share_of_total: float | None
+
+
+@dataclass(frozen=True)
+class Times:
+    mean: float | None = None
+    min: float | None = None
+    max: float | None = None
+    p50: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+
+
+@dataclass(frozen=True)
+class Rates:
+    mean: float | None = None
+    min: float | None = None
+    max: float | None = None
+
+
+@dataclass(frozen=True)
+class StepPart:
+    path: Path
+    mean_s: float
+    p50_s: float
+    share: float | None
+    category: str = "other"
+    stdev_s: float | None = None
+
+
+@dataclass(frozen=True)
+class HistoryPoint:
+    first_step: int
+    steps: int
+    mean_s: float
+    max_s: float
+    max_step: int
+    sections: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class TimelineBlock:
+    path: Path
+    start_s: float
+    duration_s: float
+
+
+@dataclass(frozen=True)
+class SlowestStep:
+    step: int
+    step_s: float
+    trace_id: str | None
+    timeline: tuple[TimelineBlock, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    steps: int
+    warmup_steps: int
+    data_share: float | None
+    step_s: Times
+    data_s: Times
+    sections: tuple[StepPart, ...]
+    throughput: Mapping[str, Rates]
+    overall_throughput: Mapping[str, float | None]
+    path: Path = ()
+    steady_steps: int = 0
+    failed_steps: int = 0
+    interrupted_steps: int = 0
+    step_stdev_s: float | None = None
+    work_spread: Mapping[str, float] = field(default_factory=dict)
+    other_s: float | None = None
+    history: tuple[HistoryPoint, ...] = ()
+    slowest: tuple[SlowestStep, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+    loop: str | None = None
+    step: int | None = None
+    rank: int | None = None
+    section: Path | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)  # in JSON, keys of the finding itself
+
+
+@dataclass(frozen=True)
+class CompileFacts:
+    graphs: int
+    operators: int
+    total_s: float
+
+
+@dataclass(frozen=True)
+class RankRow:
+    """One rank's steady step in the main loop."""
+
+    rank: int
+    host: str | None
+    steps: int
+    step_s: float | None
+    sections: Mapping[str, float]  # mean seconds a step, by path inside the step
+    other_s: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """An immutable snapshot of a run. Print it, or call `to_dict()`."""
+
+    run: RunFacts
+    sections: tuple[SectionRow, ...]
+    categories: tuple[CategoryRow, ...]
+    loops: Mapping[str, Loop]
+    export: Export | None
+    findings: tuple[Finding, ...]
+    ranks: tuple[RankRow, ...] = ()
+    compiles: CompileFacts | None = None
+    choices: tuple[Choice, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of `summary.json`."""
+        data: dict[str, Any] = {"schema": SCHEMA, **_CODEC.dump(self)}
+        data["export"] = data["export"] or dict.fromkeys(_CODEC.dump(Export()))
+        for finding in data["findings"]:
+            finding.update(finding.pop("facts"))
+        if not self.ranks:
+            del data["ranks"]
+        return data
+
+    # Users print a summary, so here alone the model reaches for a renderer.
+    def __str__(self) -> str:
+        from otel_steptime.report import text
+
+        return text.render(self)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from otel_steptime.report import text
+
+        return text.render_for_notebook(self)
+
+
+def summary_from_dict(data: dict[str, Any]) -> Summary:
+    data = dict(data)
+    if isinstance(data.get("export"), dict) and data["export"].get("sent") is None:
+        data["export"] = None
+    if isinstance(data.get("findings"), list):
+        own = Finding.__dataclass_fields__
+        data["findings"] = [
+            {**item, "facts": {key: value for key, value in item.items() if key not in own}}
+            if isinstance(item, dict)
+            else item
+            for item in data["findings"]
+        ]
+    summary = _CODEC.load(Summary, data)
+    loops = summary.loops.values()
+    paths = [row.path for row in summary.sections]
+    paths += [part.path for loop in loops for part in loop.sections]
+    paths += [block.path for loop in loops for step in loop.slowest for block in step.timeline]
+    if not all(paths):
+        raise MalformedError("a section's path is empty")
+    if summary.run.main_loop not in (None, *summary.loops):
+        raise MalformedError("its main loop is not among its loops")
+    return summary

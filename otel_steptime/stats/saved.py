@@ -1,0 +1,59 @@
+"""A process's totals as JSON text, for the run folder and for the ranks' store."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+
+from otel_steptime.stats import totals as t
+from otel_steptime.stats.codec import Codec, MalformedError, to_json
+from otel_steptime.stats.distribution import Distribution
+
+FORMAT = 1
+
+# What format 1 holds. Users' files have these keys, so none may be renamed, removed or given a
+# new meaning. A new key ends in "?". A field that is not listed here is not saved.
+SCHEMA: dict[type, str] = {
+    t.Totals: """identity timing wall_ns outside_ns rows loops fallbacks compiles choices export
+        data_parallel_size finished notes""",
+    t.Identity: "service run_id host rank local_rank world_size",
+    t.Row: "path category times errors uncounted_ns overlap_ns device_ns starved_ns host_ns",
+    Distribution: "count total squares min max buckets",
+    t.LoopTotals: """name path first_ns last_ns steps warmup failed interrupted total_ns step data
+        other parts units history slowest""",
+    t.Part: "path category times",
+    t.Unit: """work unknown_ns steady_work steady_unknown_ns steady_steps min_rate max_rate
+        steady_squares?""",
+    t.Stretch: "first_step steps total_ns max_ns max_step parts",
+    t.SlowStep: "number time_ns gc_ns parts timeline trace_id rank",
+    t.Block: "path start_ns duration_ns",
+    t.Compiles: "graphs operators total_ns late late_ns late_steps",
+    t.Choice: "name decision baseline_s candidate_s",
+    t.Export: "sent dropped not_traced pending destination",
+}
+_CODEC = Codec(SCHEMA)
+
+
+def totals_to_json(totals: t.Totals) -> str:
+    if totals.identity.rank:  # the job's history is rank 0's
+        loops = [
+            dataclasses.replace(
+                loop,
+                history=[],
+                slowest=[dataclasses.replace(step, timeline=[]) for step in loop.slowest[:8]],
+            )
+            for loop in totals.loops
+        ]
+        totals = dataclasses.replace(totals, loops=loops)
+    return to_json({"format": FORMAT, "totals": _CODEC.dump(totals)}, separators=(",", ":"))
+
+
+def totals_from_json(text: str | bytes) -> t.Totals:
+    data = json.loads(text)
+    return totals_from_data(data if isinstance(data, dict) else {})
+
+
+def totals_from_data(data: dict[str, object]) -> t.Totals:
+    if str(version := data.get("format")) != str(FORMAT):
+        raise MalformedError(f"its format is {version!r}, and this version reads {FORMAT}")
+    return _CODEC.load(t.Totals, data.get("totals"))

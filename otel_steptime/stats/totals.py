@@ -1,0 +1,172 @@
+"""A process's running totals: plain data of bounded size, which can be saved and merged.
+
+Times are nanoseconds. A path in a loop is relative to its step.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from otel_steptime.stats.distribution import Distribution
+
+Path = tuple[str, ...]
+
+
+@dataclass(slots=True)
+class Row:
+    """The calls of one path in one category."""
+
+    path: Path
+    category: str
+    times: Distribution = field(default_factory=Distribution)
+    errors: int = 0
+    uncounted_ns: int = 0  # its children's time in calls that are still open, or were no calls
+    overlap_ns: int = 0  # its children's time that ran side by side, or after its own end
+    device_ns: int = 0
+    starved_ns: int = 0  # device time of the calls in which the device had nothing queued
+    host_ns: int | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Part:
+    """A section's time in each steady step that had it."""
+
+    path: Path
+    category: str
+    times: Distribution = field(default_factory=Distribution)
+
+
+@dataclass(slots=True)
+class Unit:
+    work: float = 0
+    unknown_ns: int = 0  # the time of steps whose amount is unknown
+    steady_work: float = 0
+    steady_unknown_ns: int = 0
+    steady_steps: int = 0  # that counted this unit, or failed to
+    min_rate: float | None = None
+    max_rate: float | None = None
+    steady_squares: float = 0
+
+
+@dataclass(slots=True)
+class Stretch:
+    """Consecutive steady steps: one point of a loop's history."""
+
+    first_step: int
+    steps: int = 0
+    total_ns: int = 0
+    max_ns: int = -1
+    max_step: int = 0
+    parts: dict[str, int] = field(default_factory=dict)  # the step's own children
+
+
+@dataclass(slots=True)
+class Block:
+    """One section in a slow step's timeline."""
+
+    path: Path
+    start_ns: int
+    duration_ns: int
+
+
+@dataclass(slots=True)
+class SlowStep:
+    number: int
+    time_ns: int
+    gc_ns: int
+    parts: list[tuple[Path, int]]
+    timeline: list[Block]
+    trace_id: str | None = None
+    rank: int | None = None
+
+
+@dataclass(slots=True)
+class LoopTotals:
+    name: str
+    path: Path
+    first_ns: int
+    last_ns: int
+    steps: int = 0
+    warmup: int = 0
+    failed: int = 0
+    interrupted: int = 0
+    total_ns: int = 0  # pauses included
+    step: Distribution = field(default_factory=Distribution)
+    data: Distribution = field(default_factory=Distribution)
+    other: Distribution = field(default_factory=Distribution)
+    parts: list[Part] = field(default_factory=list)
+    units: dict[str, Unit] = field(default_factory=dict)
+    history: list[Stretch] = field(default_factory=list)
+    slowest: list[SlowStep] = field(default_factory=list)
+
+
+def main_loop(loops: list[LoopTotals]) -> LoopTotals | None:
+    """The loop named "train", else the one that took longest."""
+    return max(loops, key=lambda loop: (loop.name == "train", loop.total_ns), default=None)
+
+
+@dataclass(slots=True)
+class Compiles:
+    graphs: int = 0
+    operators: int = 0
+    total_ns: int = 0
+    late: int = 0  # graphs compiled in a step after the warm-up
+    late_ns: int = 0
+    late_steps: list[tuple[str, int]] = field(default_factory=list)  # the first few
+
+
+@dataclass(slots=True, frozen=True)
+class Choice:
+    """What one `fastest` callable decided."""
+
+    name: str
+    decision: str
+    baseline_s: float
+    candidate_s: float
+
+
+@dataclass(slots=True, frozen=True)
+class Export:
+    """Spans by their fate. With `pending`, they add up to all that ended."""
+
+    sent: int = 0
+    dropped: int = 0
+    not_traced: int = 0
+    pending: int = 0
+    destination: str | None = None
+
+    def plus(self, other: Export, times: int = 1) -> Export:
+        return Export(
+            self.sent + times * other.sent,
+            self.dropped + times * other.dropped,
+            self.not_traced + times * other.not_traced,
+            self.pending + times * other.pending,
+            self.destination or other.destination,
+        )
+
+
+@dataclass(slots=True, frozen=True)
+class Identity:
+    service: str | None = None
+    run_id: str | None = None
+    host: str | None = None
+    rank: int = 0
+    local_rank: int = 0
+    world_size: int = 1
+
+
+@dataclass(slots=True)
+class Totals:
+    identity: Identity = field(default_factory=Identity)
+    timing: str = "host"
+    wall_ns: int = 0
+    outside_ns: int = 0
+    rows: list[Row] = field(default_factory=list)  # first seen first; the root's path is ()
+    loops: list[LoopTotals] = field(default_factory=list)
+    fallbacks: dict[str, int] = field(default_factory=dict)
+    compiles: Compiles = field(default_factory=Compiles)
+    choices: list[Choice] = field(default_factory=list)
+    export: Export | None = None
+    data_parallel_size: int | None = None
+    finished: bool = False
+    notes: list[str] = field(default_factory=list)

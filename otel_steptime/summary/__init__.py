@@ -1,1 +1,0 @@
-"""The arithmetic, from ended sections to the summary model. No I/O and no torch."""

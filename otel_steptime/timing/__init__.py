@@ -1,1 +1,0 @@
-"""Records what happened: sections, steps, clocks and devices. Knows no report."""
