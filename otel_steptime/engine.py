@@ -156,6 +156,8 @@ class Engine:
             self._next_second = now + 1
             if process.sigterm:
                 process.sigterm.rearm()
+        if (timer := self.recorder.device_timer) and not timer.used and not self.stopped:
+            timer.choose(step=True)
         self.hooks.deliver()
         with contextlib.suppress(IndexError):  # another thread's loop may take a line first
             while self.progress.lines:
@@ -188,10 +190,12 @@ class Engine:
     def _watch(self) -> None:
         """What must go on while the job's own thread is busy, or stuck."""
         tick_s = min(_TICK_S, (self.settings.stall_after or math.inf) / 4)
-        saved = self._began
+        saved, flushes = self._began, 0
         while not self._stopped.wait(tick_s):
             with guard("the background watch"):
-                self.reader.flush()
+                if flushes == self.reader.flushes:  # the job has made none meanwhile
+                    self.reader.flush()
+                flushes = self.reader.flushes
                 if self._stall:
                     for text, span in self._stall.check(self._running()):
                         stderr.print_text(text)

@@ -21,6 +21,8 @@ class DeviceWait:
     def release(self, blocks: list[Block], wait_s: float, *, give_up: bool) -> list[Block]:
         """Those held and `blocks`, in order, up to the first that the device has not reached."""
         held, ready = self.held, []
+        if not held and not any([b.ended or (not b.plain and b.notes) for b in blocks]):  # noqa: C419
+            return blocks
         held.extend(blocks)
         while held:
             block = held[0]

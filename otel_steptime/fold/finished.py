@@ -26,14 +26,14 @@ class FinishedSection(NamedTuple):
     duration_ns: int  # of a discarded one, only what its children took
     key: Hashable  # its span's id follows from this
     parent_key: Hashable = None
+    outer: Context | None = None
     step: StepId | None = None  # the one that it is, or is in
+    device: DeviceTimes | None = None
     outcome: Outcome = Outcome.DONE
     pause: bool = False
     overlap_ns: int = 0  # how long it ran beside a sibling, or after its parent
     spill_ns: int = 0  # how long its children ran outside it
-    device: DeviceTimes | None = None
     notes: Notes = NO_NOTES
-    outer: Context | None = None
 
 
 class FinishedStep(NamedTuple):

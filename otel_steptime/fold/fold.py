@@ -7,7 +7,7 @@ exports.
 from __future__ import annotations
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.tape import Block, Outcome
 
 _new: Any = tuple.__new__  # makes a named tuple three times as fast as calling its class
-_DISCARDED = Outcome.DISCARDED
+_DONE, _DISCARDED = Outcome.DONE, Outcome.DISCARDED
 _FOLDING = guard("counting sections")
 
 
@@ -32,6 +32,7 @@ class TapeReader:
 
     def __init__(self, recorder: Recorder, fold: Fold) -> None:
         self.busy = False
+        self.flushes = 0
         self.placer = StepPlacer(recorder)
         self._recorder = recorder
         self._fold = fold
@@ -62,6 +63,7 @@ class TapeReader:
         if self.busy:  # a signal handler or a finalizer has interrupted this very thread
             return
         self.busy = True
+        self.flushes += 1
         try:
             tape, timer = self._recorder.tape, self._recorder.device_timer
             if timer is not None and not give_up:
@@ -95,74 +97,88 @@ class Fold:
         self._warmup_steps = warmup_steps
         self._probes = probes
         self._tree = Tree()
-        self._top = Tally(self._tree.root, None, None, OpenTrace(None, None))
+        self._top = Tally(self._tree.root, None, None, OpenTrace(Block(""), None))
         self._clocks = DeviceClocks()
-        self._steps_so_far: Counter[str] = Counter()
+        self._steps_so_far: defaultdict[str, int] = defaultdict(int)
 
     def add(self, blocks: Iterable[Block]) -> None:
         """Fold ended blocks, children before their parents."""
         batch: Any = Batch([], [], [])
         for block in blocks:
-            self._finish(block, batch)
+            parent = block.parent if block.plain else None
+            if not (
+                parent and self._finish_leaf(block, parent.tally or self._tally(parent), batch)
+            ):
+                self._finish(block, batch)
         for sink in self._sinks:
             with guard(f"counting sections in {type(sink).__name__}"):
                 sink.take(batch)
 
+    def _finish_leaf(self, block: Block, above: Tally, batch: Any) -> bool:
+        """`_finish`, cut down for the usual block: plain, and after its sibling. False if not."""
+        trace, busy, node = above.trace, above.busy, self._node(block, above)
+        start, end, device = block.start_ns, block.end_ns or 0, None
+        if block.ended is not None:
+            start, end, device = self._clocks.times(block, end, self._offset(block, above))
+        crowded = len(trace.inside) >= MAX_TRACE_SPANS or trace.ended or above.section is not None
+        if crowded or (busy and start < busy[-1]):
+            return False
+        fields = (
+            node, start, end - start, block.serial, above.key, block.outer, trace.step, device,
+            _DONE, False, 0, 0, NO_NOTES,
+        )  # fmt: skip
+        section = block.finished = _new(FinishedSection, fields)
+        batch.sections.append(section)
+        trace.inside.append(section)
+        busy += [start, end]
+        if node.waits_for_data:
+            above.add_part(node, end - start, None, is_step=False)
+        else:
+            above.parts[node] = above.parts.get(node, 0) + end - start
+        above.children_ns += end - start
+        return True
+
     def _finish(self, block: Block, batch: Any) -> None:
         own: Tally | None = block.tally
-        if own is None and (block.is_step or block.hidden):
-            if block.hidden:
-                return self._pass_notes_on(block)
+        if block.hidden:
+            return self._pass_notes_on(block)
+        if own is None and block.is_step:
             own = self._tally(block)
         if own is None:
             parent = block.inferred_step or block.parent
             above = self._top if parent is None else parent.tally or self._tally(parent)
-            node, key = self._node(block, above), block.serial
+            node, key, trace = self._node(block, above), block.serial, above.trace
         else:
-            above, node, key = own.above, own.node, own.key  # type: ignore[assignment]
+            above, node, key, trace = own.above, own.node, own.key, own.trace  # type: ignore[assignment]
 
         start, end, device = block.start_ns, block.end_ns or 0, block.stated_times
         if block.ended is not None:
             offset = own.offset if own else self._offset(block, above)
             start, end, device = self._clocks.times(block, end, offset)
-
         busy_until, spill, outcome = end, 0, block.outcome
         if outcome is _DISCARDED:  # only its children's time stays, so that their level adds up
             busy_until = start + intervals.covered(own.busy if own else None)
         elif own is not None and own.busy and (own.busy[0] < start or own.busy[-1] > end):
             spill = intervals.covered(own.busy) - intervals.insert(own.busy[:], start, end)
-        busy, overlap = above.busy, 0
-        if above.section is None and (not busy or (start >= busy[-1] and len(busy) < 64)):
-            busy += [start, busy_until]
-        else:
-            overlap = above.occupy(start, busy_until)
+        overlap = above.occupy(start, busy_until)
 
-        trace = above.trace if own is None else own.trace
         notes = block.notes or NO_NOTES
-        section = block.finished = _new(
-            FinishedSection,
-            (
-                *(node, start, busy_until - start, key, above.key, trace.step, outcome),
-                *(block.pause, overlap, spill, device, notes, block.outer),
-            ),
-        )
+        fields = (
+            node, start, busy_until - start, key, above.key, block.outer, trace.step, device,
+            outcome, block.pause, overlap, spill, notes,
+        )  # fmt: skip
+        section = block.finished = _new(FinishedSection, fields)
         batch.sections.append(section)
         if own is not None:
             own.section = section
         if above.trace.step is not None:
             _add_to_step(block, node, start, end, own, above)
-
         if above is self._top or block.is_step:
             self._end_trace(block, section, own, above, batch)
         elif trace.ended:
             batch.traces.append(Trace(trace.key, None, (section,)))
         else:
-            if notes.always_export:
-                trace.always_export = True
-            if len(trace.inside) < MAX_TRACE_SPANS:
-                trace.inside.append(section)
-            else:
-                trace.overflow(block, section)
+            trace.keep(block, section)
 
     def _node(self, block: Block, above: Tally) -> Node:
         try:
@@ -176,20 +192,19 @@ class Fold:
 
     def _tally(self, block: Block) -> Tally:
         """Made when its first child is folded, with those of the blocks around it."""
-        chain = [block]
-        while (parent := chain[-1].inferred_step or chain[-1].parent) and parent.tally is None:
-            chain.append(parent)
-        tally: Tally = parent.tally if parent else self._top
-        for each in reversed(chain):
-            above, key = tally, each.key
-            trace = above.trace
-            if above is self._top or each.is_step:
-                trace = OpenTrace(key, each if each.is_step else None)
-                trace.ended = each.finished is not None
-            tally = each.tally = Tally(self._node(each, above), key, above, trace)
-            tally.section = each.finished
-            if each.began is not None:
-                tally.offset = self._offset(each, above)
+        parent = block.inferred_step or block.parent
+        if parent is not None and parent.tally is None:  # not by recursion: nesting may be deep
+            chain = [parent]
+            while (outer := chain[-1].inferred_step or chain[-1].parent) and outer.tally is None:
+                chain.append(outer)
+            for each in reversed(chain):
+                self._tally(each)
+        above, key = self._top if parent is None else parent.tally, block.key
+        trace = OpenTrace(block, key) if parent is None or block.is_step else above.trace
+        tally = block.tally = Tally(self._node(block, above), key, above, trace)
+        tally.section, block.plain = block.finished, False
+        if block.began is not None:
+            tally.offset = self._offset(block, above)
         return tally
 
     def _pass_notes_on(self, remark: Block) -> None:
@@ -202,7 +217,8 @@ class Fold:
     def _end_trace(
         self, block: Block, root: FinishedSection, own: Tally | None, above: Tally, batch: Any
     ) -> None:
-        always_export = root.notes.always_export or root.notes.failed
+        notes = root.notes
+        always_export = notes is not NO_NOTES and (notes.always_export or notes.failed)
         if own is None:
             batch.traces.append(_new(Trace, (root.key, root, (), None, 0, always_export, None)))
             return
@@ -224,7 +240,7 @@ class Fold:
         self._steps_so_far[step.loop] += 1
         paused_ns = intervals.covered(own.pauses) if own.pauses else 0
         readings: dict[str, int] = {}
-        if grown := _growth(block):
+        if block.readings_before != block.readings_after and (grown := _growth(block)):
             paused = own.paused_readings or [0] * len(grown)
             readings = {n: a - b for n, a, b in zip(self._probes, grown, paused, strict=True)}
         if stated := notes.stated:
@@ -239,10 +255,12 @@ class Fold:
         time_ns = max(0, section.duration_ns - paused_ns)
         data_ns = own.category_wait_ns if own.named_wait_ns is None else own.named_wait_ns
         other_ns = max(0, time_ns + own.overlap_ns - own.children_ns)
-        completed = section.outcome is Outcome.DONE and not notes.failed
-        fields = (step, section, inside, completed, warmup, time_ns, paused_ns, data_ns, other_ns)
-        parts, own.parts = own.parts, {}
-        return FinishedStep._make((*fields, parts, counts, notes.uncounted, readings))
+        completed = section.outcome is _DONE and (notes.status is None or not notes.failed)
+        fields = (
+            step, section, inside, completed, warmup, time_ns, paused_ns, data_ns, other_ns,
+            own.parts, counts, notes.uncounted, readings,
+        )  # fmt: skip
+        return tuple.__new__(FinishedStep, fields)
 
     def standing(self, began_ns: int, now_ns: int, unfolded: Sequence[Block]) -> Standing:
         top_level = list(self._top.busy)
@@ -277,10 +295,7 @@ def _add_to_step(
         for pause in zip(own.pauses[::2], own.pauses[1::2], strict=True):
             taker.add_pause(*pause)
         taker.add_paused_readings(own.paused_readings)
-    if own is None and not node.waits_for_data:
-        taker.parts[node] = taker.parts.get(node, 0) + end - start
-        above.children_ns += end - start
-    elif block.outcome is not _DISCARDED:
+    if block.outcome is not _DISCARDED:
         above.children_ns += taker.add_part(node, end - start, own, is_step=block.is_step)
 
 

@@ -15,6 +15,9 @@ def insert(edges: list[int], start: int, end: int) -> int:
     """Add an interval, and return how much of it was covered already."""
     if len(edges) >= MAX_EDGES:
         compact(edges)
+    if not edges or start > edges[-1]:
+        edges += [start, end]
+        return 0
     low, high = bisect_left(edges, start), bisect_right(edges, end)
     low, high = low - low % 2, high + high % 2
     touched = edges[low:high]

@@ -11,7 +11,8 @@ from collections import Counter, deque
 from collections.abc import Iterable
 
 from otel_steptime.fold.inference import Memory, Role, find_roles
-from otel_steptime.record.recorder import SPAN_KEY, Recorder
+from otel_steptime.record.context import SPAN_KEY
+from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.remarks import InferredStepSpan
 from otel_steptime.record.tape import Block, Edge, Kind, Outcome, StepId
 
@@ -139,6 +140,7 @@ class StepPlacer:
                 step = self._open.get(loop)
                 if step is not None and step is not block and step.parent is block.parent:
                     block.inferred_step = step if block.start_ns >= step.start_ns else None
+                    block.plain = False
                     return
 
     def _begin(self, loop: str, beside: Block, edge: Edge) -> None:
@@ -209,8 +211,8 @@ class StepPlacer:
 
 
 def _new_step(step_id: StepId, beside: Block) -> Block:
-    step = Block()
-    step.name, step.step, step.is_step, step.pause = step_id.loop, step_id, True, True
+    step = Block(step_id.loop)
+    step.plain, step.step, step.is_step, step.pause = False, step_id, True, True
     step.parent, step.serial, step.thread = beside.parent, beside.serial, beside.thread
     stand_in = beside.outer and beside.outer.get(SPAN_KEY)
     step.outer = stand_in.outer if isinstance(stand_in, InferredStepSpan) else beside.outer

@@ -124,8 +124,8 @@ class SpanReader:
             path = list(names.split_path(joined)[-MAX_DEPTH:])
         # A step is a trace of its own, wherever it stands in the tree.
         for name in path[-1:] if parent else path:
-            block = Block()
-            block.name, block.parent, block.start_ns = name, parent, span.start_ns
+            block = Block(name)
+            block.parent, block.start_ns = parent, span.start_ns
             block.serial, parent = next(self._serials), block
         if isinstance(category := values.get(names.CATEGORY), str):
             block.category = category

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from otel_steptime.fold import intervals
 from otel_steptime.fold.finished import FinishedSection
 from otel_steptime.fold.tree import Node
-from otel_steptime.record.tape import Block, StepId
+from otel_steptime.record.tape import Block
 
 MAX_TRACE_SPANS = 1000
 
@@ -15,36 +15,35 @@ MAX_TRACE_SPANS = 1000
 class OpenTrace:
     """The sections so far of one step, or of one outermost section."""
 
-    left_out = 0
-    always_export = False
-    ended = False
-
-    def __init__(self, key: Hashable, step: Block | None) -> None:
+    def __init__(self, root: Block, key: Hashable) -> None:
         self.key = key
-        self.step: StepId | None = step.step if step else None
-        self.notes = step.notes if step else None  # an inferred step's, for remarks to add to
+        self.step = root.step if root.is_step else None
+        self.notes = root.notes if root.is_step else None  # for remarks on an inferred step
         self.inside: list[FinishedSection] = []
+        self.ended = root.finished is not None
+        self.always_export = False
+        self.left_out = 0
         self.full_at = 0  # the serial of the section that took the last place
 
-    def overflow(self, block: Block, section: FinishedSection) -> None:
-        """Those around the sections kept, and the root's own children, are the trace's outline."""
-        self.full_at = self.full_at or block.serial
-        outline = block.serial <= self.full_at or section.parent_key == self.key
-        if outline and len(self.inside) < 2 * MAX_TRACE_SPANS:
-            self.inside.append(section)
-        else:
-            self.left_out += 1
+    def keep(self, block: Block, section: FinishedSection) -> None:
+        self.always_export = self.always_export or section.notes.always_export
+        if len(self.inside) >= MAX_TRACE_SPANS:
+            # There is still room for its outline: the root's children, and those around the rest.
+            self.full_at = self.full_at or block.serial
+            outline = block.serial <= self.full_at or section.parent_key == self.key
+            if not outline or len(self.inside) >= 2 * MAX_TRACE_SPANS:
+                self.left_out += 1
+                return
+        self.inside.append(section)
 
 
 class Tally:
     """The defaults are the class's, since few blocks have pauses or overlap."""
 
     offset: int | None = None  # of the device's clock, where the block began
-    section: FinishedSection | None = None  # once the block itself has been folded
     overlap_ns = 0
     pauses: list[int] | None = None  # when: start, end, start, end...
     paused_readings: list[int] | None = None  # what the probes grew by in them
-    children_ns = 0  # without pauses, as `parts` and the waits
     named_wait_ns: int | None = None  # in the outermost sections named "data"
     category_wait_ns: int | None = None  # in the outermost of the category "data"
 
@@ -55,6 +54,8 @@ class Tally:
         self.trace = trace
         self.busy: list[int] = []  # when its children ran
         self.parts: dict[Node, int] = {}
+        self.children_ns = 0  # without pauses, as `parts` and the waits
+        self.section: FinishedSection | None = None  # once the block itself has been folded
 
     def occupy(self, start: int, end: int) -> int:
         """Note when a child ran. Returns how much of that was beside another, or after the end."""

@@ -46,18 +46,16 @@ class Watcher:
 
 class Phase(Section):
     _needs_stop = False
+    _reads_probes = True  # a step may begin or end here
 
     def __init__(self, name: str, recorder: Recorder) -> None:
         super().__init__(name, _CATEGORIES.get(name), pause=name == "checkpoint")
-        self._plain = False
+        self.plain = False
         section: Any = recorder.innermost()
         while section is not None and not section.is_step and section.name != name:
             section = section.parent
         if section is not None and not section.is_step:  # the script times this phase itself
             self.hidden, self._becomes_current = True, False
-
-    def _prepare(self, recorder: Recorder) -> None:
-        self.readings_before = recorder.read_probes()
 
 
 def phases() -> Phases:
@@ -139,8 +137,9 @@ class Phases:
         phase.finish(None if phase.hidden else error, outcome)
         if fact is not None and fact.kind in (Kind.UPDATE, Kind.FETCH):  # a step may end here
             with _GUARD:
-                if recorder.device_timer and fact.kind is Kind.UPDATE:
-                    recorder.device_timer.choose(step=True)
+                timer = recorder.device_timer
+                if timer and timer.used and fact.kind is Kind.UPDATE:
+                    timer.choose(step=True)
                 recorder.between_steps(phase.end_ns or 0)
                 if recorder.upkeep_each_step:
                     recorder.upkeep()

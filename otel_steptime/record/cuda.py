@@ -13,55 +13,48 @@ _POLL_S = 0.0005
 
 
 class CudaDevice:
+    """It uses `torch.Event` and `torch.accelerator`, which cost half of `torch.cuda`'s own."""
+
     def __init__(self, index: int | None = None) -> None:
         self._wanted = index
         self._index: int | None = None
-        self._stream = self._seen_stream = None
 
     in_use = staticmethod(torch_state.cuda_initialized)
 
-    def capturing(self) -> bool:
-        return bool(modules["torch.cuda"].is_current_stream_capturing())
+    def capturing(self) -> Any:
+        return modules["torch.cuda"].is_current_stream_capturing()
 
     def stream(self, *, choose: bool) -> Any:
         if choose:
             self._index = self._choose()
         if self._index is None:
             return None
-        # Events need torch.cuda's stream, which takes six times as long to get as this one.
-        seen = modules["torch.accelerator"].current_stream(self._index)
-        if not seen == self._seen_stream:  # noqa: SIM201 - a stream has no quick `!=`
-            self._seen_stream, self._stream = (
-                seen,
-                modules["torch.cuda"].current_stream(self._index),
-            )
-        return self._stream
+        return modules["torch.accelerator"].current_stream(self._index)
 
     def _choose(self) -> int | None:
         cuda = modules["torch.cuda"]
         preferred: int = cuda.current_device() if self._wanted is None else self._wanted
-        count = cuda.device_count()
-        if preferred < count and torch_state.has_cuda_context(preferred):
+        if preferred == self._index:
             return preferred
-        if self._wanted is not None:
-            return None
-        used = [index for index in range(count) if torch_state.has_cuda_context(index)]
-        return used[0] if len(used) == 1 else self._index
+        used = [i for i in range(cuda.device_count()) if torch_state.has_cuda_context(i)]
+        if preferred in used:
+            return preferred
+        return used[0] if len(used) == 1 and self._wanted is None else self._index
 
     def record(self, stream: Any, event: Any) -> Any:
         if event is None:
-            event = modules["torch.cuda"].Event(enable_timing=True)
+            event = modules["torch"].Event("cuda", enable_timing=True)
         event.record(stream)
         return event
 
-    def finished(self, event: Any) -> bool:
-        return bool(event.query())
+    def finished(self, event: Any) -> Any:
+        return event.query()
 
     def wait(self, event: Any, seconds: float) -> None:
         _poll(event, seconds)
 
-    def elapsed_ms(self, start: Any, end: Any) -> float:
-        return float(start.elapsed_time(end))
+    def elapsed_ms(self, start: Any, end: Any) -> Any:
+        return start.elapsed_time(end)
 
     def synchronize(self) -> None:
         modules["torch.cuda"].synchronize(self._index)

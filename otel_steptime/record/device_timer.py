@@ -37,18 +37,18 @@ class DeviceTimer:
 
     def choose(self, *, step: bool) -> None:
         """Look at which device and stream the job uses. Each step does, and sections follow it."""
-        if not self.device.in_use() or not self._claim(step) or self.device.capturing():
+        in_loop = self._owner_steps and threading.get_ident() == self._owner_id and self.used
+        if not (in_loop or (self.device.in_use() and self._claim(step))) or self.device.capturing():
             return
         stream = self.device.stream(choose=True)
-        if stream is None or (self.used and self._timeline.stream is stream):
+        if stream is None or (self.used and self._timeline.stream == stream):
             return
         known = [each for each in self._timelines if each.stream == stream]
         self._timeline = known[0] if known else Timeline(self.device, stream, self._clock)
-        self._timeline.stream = stream
         self._timelines += [] if known else [self._timeline]
         self.used = True
 
-    def begin(self, *, in_step: bool, top_level: bool) -> Mark | None:
+    def begin(self, in_step: bool = True, top_level: bool = False) -> Mark | None:
         if not in_step and (not self.used or (top_level and not self._owner_steps)):
             self.choose(step=False)
         if not self.used:
@@ -59,8 +59,8 @@ class DeviceTimer:
             return _CAPTURE
         if self._sync:
             return self._synchronize(self._clock())
-        timeline, stream = self._timeline, self.device.stream(choose=False)
-        if stream is not timeline.stream and stream != timeline.stream:
+        timeline = self._timeline
+        if self.device.stream(choose=False) != timeline.stream:
             return _OTHER_STREAM
         if len(timeline.pending) >= MAX_PENDING_EVENTS:
             timeline.poll()
@@ -70,7 +70,7 @@ class DeviceTimer:
 
     def end(self, began: Mark | None, host_ns: int) -> Mark | None:
         if began is None:  # the device came into use meanwhile
-            return self.begin(in_step=True, top_level=False)
+            return self.begin()
         if began.fallback:
             return began
         if threading.get_ident() != self._owner_id:

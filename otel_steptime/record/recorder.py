@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from opentelemetry.context import Context, attach, create_key, get_current
-from opentelemetry.trace import INVALID_SPAN, Span, SpanContext, set_span_in_context
+from opentelemetry.context import Context, create_key
+from opentelemetry.trace import INVALID_SPAN, Span, SpanContext
 
+from otel_steptime.record.context import SPAN_KEY, get_context, set_context
 from otel_steptime.record.device import Clock
 from otel_steptime.record.device_timer import DeviceTimer
 from otel_steptime.record.tape import Block, Edge, StepId
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
 # are still freed before they can set off a garbage collection.
 BATCH = 160
 _FLUSH_EVERY_NS = 10**9
-
-# Where the API keeps the current span, learnt by asking it to put one in an empty context.
-(SPAN_KEY,) = set_span_in_context(INVALID_SPAN, Context())
 
 
 class Probe(Protocol):
@@ -77,6 +75,7 @@ class Recorder:
         self.epoch_ns = time.time_ns() - clock()
         self.device_timer = device_timer
         self.probes = probes
+        self.probe_reads = [probe.read for probe in probes]
         self.nvtx = nvtx
         self.key = create_key("steptime-section")  # a key a run: old contexts go unseen
         self.serials = itertools.count(1)
@@ -89,12 +88,12 @@ class Recorder:
         self._flush_at_ns = 0
 
     def read_probes(self) -> list[int]:
-        return [probe.read() for probe in self.probes]
+        return [read() for read in self.probe_reads]
 
     def edge(self) -> Edge:
         """This moment, for a block that is yet to be entered and will begin here."""
         timer = self.device_timer
-        mark = timer.begin(in_step=True, top_level=False) if timer else None
+        mark = timer.begin() if timer else None
         return Edge(self.clock(), mark, self.read_probes())
 
     def between_steps(self, now_ns: int) -> None:
@@ -105,14 +104,14 @@ class Recorder:
 
     def innermost(self) -> Section | None:
         """The innermost running section of this thread or task."""
-        section: Any = get_current().get(self.key)
+        section: Any = get_context().get(self.key)
         while section is not None and section.end_ns is not None:
             section = section.parent
         return section  # type: ignore[no-any-return]
 
     def live_context(self) -> Context:
         """The current context, less a span of ours that has ended, as one may on another thread."""
-        context, live = get_current(), self.innermost()
+        context, live = get_context(), self.innermost()
         span = context.get(SPAN_KEY, INVALID_SPAN)
         if isinstance(span, Block) and isinstance(span, Span) and not span.is_recording():
             span = live or INVALID_SPAN
@@ -124,8 +123,8 @@ class Recorder:
         for section in reversed(list(self.open)):
             section.cut_short()
         if outer is not None:
-            attach(outer)
-        attach(self.live_context())
+            set_context(outer)
+        set_context(self.live_context())
 
     def disown(self) -> None:
         """In a forked child: what was open at the fork is the parent's to end and to count."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from opentelemetry.context import Context, attach, get_current
+from opentelemetry.context import Context
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
-from otel_steptime.record.recorder import SPAN_KEY, Recorder
+from otel_steptime.record.context import SPAN_KEY, get_context, set_context
+from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.section import Section
 from otel_steptime.record.span import LazySpan
 from otel_steptime.record.tape import Fact, Kind
@@ -20,10 +21,11 @@ class Remark(Section):
 
     hidden = True
     _becomes_current = False
+    _reads_probes = True  # a step may end here
 
     def __init__(self, fact: Fact | None = None) -> None:
-        super().__init__("remark", pause=True)  # a pause reads the probes: a step may end here
-        self.fact = fact
+        super().__init__("remark")
+        self.plain, self.fact = False, fact
 
     def post(self) -> None:
         self.__enter__().finish()
@@ -33,7 +35,7 @@ def stop_inferring(recorder: Recorder) -> None:
     if recorder.inferring is not None:
         recorder.inferring = None
         Remark(Fact(Kind.END)).post()
-        attach(recorder.live_context())
+        set_context(recorder.live_context())
 
 
 def _as_remark(method: Callable[..., None]) -> Callable[..., None]:
@@ -49,9 +51,10 @@ class InferredStepSpan(LazySpan):
     """OpenTelemetry's current span between phases: it stands for whichever step is running."""
 
     def __init__(self, recorder: Recorder) -> None:
+        super().__init__("step")
         self._recorder = recorder
-        self.outer = get_current()
-        attach(Context({**self.outer, SPAN_KEY: self}))
+        self.outer = get_context()
+        set_context(Context({**self.outer, SPAN_KEY: self}))
 
     def is_recording(self) -> bool:
         return not compiling() and self._recorder.inferring is not None

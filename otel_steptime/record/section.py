@@ -8,13 +8,14 @@ from threading import get_ident
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
-from opentelemetry.context import Context, attach, get_current
+from opentelemetry.context import Context
 
 from otel_steptime.diagnostics import guard, warn
 from otel_steptime.process import process
 from otel_steptime.record import profiler, values
+from otel_steptime.record.context import SPAN_KEY, get_context, set_context
 from otel_steptime.record.decorator import decorate
-from otel_steptime.record.recorder import BATCH, SPAN_KEY, Recorder
+from otel_steptime.record.recorder import BATCH, Recorder
 from otel_steptime.record.span import LazySpan
 from otel_steptime.record.tape import Outcome
 from otel_steptime.torch_state import compiling, ends_recomputation, profiling
@@ -24,7 +25,7 @@ S = TypeVar("S", bound="Section")
 
 _ENDING = guard("ending a section")
 _MAX_TAPE = 2 * BATCH  # where no step ends, a section has it folded
-_DONE = Outcome.DONE
+_DONE, _INTERRUPTED = Outcome.DONE, Outcome.INTERRUPTED  # an enum's members are slow to look up
 
 
 def section(
@@ -49,11 +50,14 @@ def section(
 class Section(LazySpan):
     """A timed block, and OpenTelemetry's current span while it runs."""
 
+    __slots__ = ("_entered", "_recorder")
+
     _attributes: Mapping[str, Any] | None = None
     _origin: Section | None = None  # the section that this one is a copy of
     _ranges: profiler.Ranges | None = None
     _cut_short = False  # something else ended it, so its own stop is no mistake
     _becomes_current = True
+    _reads_probes = False
     _needs_stop = True  # whether it is up to the user to end it
 
     def __init__(
@@ -63,12 +67,12 @@ class Section(LazySpan):
         attributes: Mapping[str, Any] | None = None,
         pause: bool = False,
     ) -> None:
-        self.name = name
+        self.name = name  # `Block.__init__` is written out here, since a call would show
         self.category = category
+        self.outer = self.end_ns = self.began = self.ended = self.tally = self.finished = None
         self._entered = False
-        self._plain = attributes is None and not pause  # so it can skip `_prepare` and `_conclude`
-        self.end_ns = None
-        if not self._plain:
+        self.plain = attributes is None and not pause
+        if not self.plain:
             self._attributes, self.pause = attributes, bool(pause)
 
     def __enter__(self: S) -> S:
@@ -81,24 +85,21 @@ class Section(LazySpan):
             return self._enter_copy()
         self._entered = True  # no call since the test above, so no other thread has run
         self._recorder = recorder
-        outer, key = get_current(), recorder.key
+        outer, key = get_context(), recorder.key
         parent: Any = outer.get(key)
         if parent is not None and parent.end_ns is not None:
             outer, parent = recorder.live_context(), recorder.innermost()
-        self.parent = parent
-        self.step = parent and parent.step
+        self.parent, self.outer = parent, outer
+        self.step = None if parent is None else parent.step
         self.serial = next(recorder.serials)
         self.thread = get_ident()
-        if not self._plain:
-            self._prepare(recorder)
-        if recorder.nvtx or profiling():
-            self._show_to_profilers(recorder)
+        context = Context({**outer, SPAN_KEY: self, key: self})
+        if not self.plain or recorder.nvtx or profiling():
+            context = self._prepare(recorder, context)
         timer = recorder.device_timer
         if timer is not None and (timer.used or self.step is None):
-            self.began = timer.begin(in_step=self.step is not None, top_level=parent is None)
-        self.outer = outer
-        if self._becomes_current:
-            attach(Context({**outer, SPAN_KEY: self, key: self}))
+            self.began = timer.begin(self.step is not None, parent is None)
+        set_context(context)
         self.start_ns = recorder.clock()
         recorder.open[self] = True
         return self
@@ -111,13 +112,15 @@ class Section(LazySpan):
     ) -> None:
         if compiling():
             return
-        outer = self.outer
-        running = error is None and outer is not None and self.end_ns is None
-        if running and get_current().get(self._recorder.key) is self:
-            try:
-                self._close(_DONE, None)
-            finally:
-                attach(outer)  # type: ignore[arg-type]
+        recorder = process.recorder
+        if (
+            error is None
+            and recorder
+            and get_context().get(recorder.key) is self
+            and self.end_ns is None
+        ):
+            set_context(self.outer)  # type: ignore[arg-type]
+            self._close(_DONE, None)
         else:
             self._running_copy().finish(error)
 
@@ -135,25 +138,31 @@ class Section(LazySpan):
             if outcome is _DONE and error is None:
                 raise  # a CUDA error is the job's, but must not hide its own exception
         finally:
-            if not self._plain or outcome is not _DONE or error is not None:
+            if not self.plain or outcome is not _DONE or error is not None:
                 self._conclude(outcome, error)
             recorder.tape.append(self)
-        if error is not None and timer is not None and timer.used:
-            return  # reading the device may raise, which would hide the error
-        if self.is_step and outcome is not Outcome.INTERRUPTED:
-            recorder.between_steps(now)
-        elif len(recorder.tape) >= _MAX_TAPE and outcome is _DONE:
-            recorder.flush()
+        if self.plain and len(recorder.tape) < _MAX_TAPE:
+            return
+        # Reading the device may raise, which must not hide an exception that is on its way.
+        if outcome is not _INTERRUPTED and (error is None or not (timer and timer.used)):
+            if self.is_step:
+                recorder.between_steps(now)
+            elif len(recorder.tape) >= _MAX_TAPE:
+                recorder.flush()
 
-    def _prepare(self, recorder: Recorder) -> None:
-        """What only some sections need before they begin."""
+    def _prepare(self, recorder: Recorder, context: Context) -> Context:
+        """What only some sections need before they begin. Returns the context to run in."""
+        self.plain = False
         if self._attributes is not None:
             values.set_attributes(self.noted(), self._attributes)
-        if self.pause:
+        if (recorder.nvtx or profiling()) and not self.hidden:
+            self._ranges = profiler.Ranges(self.name, nvtx=recorder.nvtx)
+        if self.pause or self._reads_probes:
             self.readings_before = recorder.read_probes()
+        return context if self._becomes_current else self.outer or Context()
 
     def _conclude(self, outcome: Outcome, error: Exception | None) -> None:
-        self.outcome = outcome
+        self.outcome, self.plain = outcome, False
         if self.readings_before is not None:
             self.readings_after = self._recorder.read_probes()
         if self._ranges is not None:
@@ -164,10 +173,6 @@ class Section(LazySpan):
                 self.noted().always_export = True
             if step := next((each for each in self.ancestors() if each.is_step), None):
                 step.saw_error = True
-
-    def _show_to_profilers(self, recorder: Recorder) -> None:
-        if not self.hidden:
-            self._ranges, self._plain = profiler.Ranges(self.name, nvtx=recorder.nvtx), False
 
     def _enter_copy(self: S) -> S:
         again = self.copy()
@@ -200,7 +205,7 @@ class Section(LazySpan):
         if self.outer is None:
             return
         if error is not None and not isinstance(error, Exception):  # Ctrl-C, or an exit
-            error, outcome = None, Outcome.INTERRUPTED
+            error, outcome = None, _INTERRUPTED
         inside = self._running_inside()
         if self.end_ns is not None and not self._cut_short and self._recorder is process.recorder:
             self._warn_not_running()
@@ -210,9 +215,9 @@ class Section(LazySpan):
             self._close(outcome, error)
         finally:
             if inside is not None:
-                attach(self.outer)
+                set_context(self.outer)
         forgotten = [each for each in inside or () if each._needs_stop]
-        if forgotten and self._needs_stop and error is None and outcome is not Outcome.INTERRUPTED:
+        if forgotten and self._needs_stop and error is None and outcome is not _INTERRUPTED:
             warn(
                 f"the section {self.name!r} ended while {forgotten[-1].name!r} was still "
                 "running inside it: both end here. Stop the inner one first."
@@ -221,7 +226,7 @@ class Section(LazySpan):
     def cut_short(self) -> None:
         """End it from outside, and leave the context and what is inside it alone."""
         self._cut_short = True
-        self._close(Outcome.INTERRUPTED, None)
+        self._close(_INTERRUPTED, None)
 
     def disown(self) -> None:
         self._cut_short = True
@@ -234,7 +239,7 @@ class Section(LazySpan):
         job has moved on. Its old context must not come back then.
         """
         inside: list[Section] = []
-        section: Any = get_current().get(self._recorder.key)
+        section: Any = get_context().get(self._recorder.key)
         while section is not self:
             if section is None:
                 return None

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class LazySpan(Block, Span):
+    __slots__ = ()
+
     _recorder: Recorder
     _again: LazySpan | None = None  # a section is entered once: a copy stands in after that
 

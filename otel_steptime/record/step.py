@@ -8,19 +8,21 @@ from contextlib import nullcontext
 from threading import get_ident
 from typing import Any, cast
 
-from opentelemetry.context import get_current
+from opentelemetry.context import Context
 
 from otel_steptime.diagnostics import describe, warn
 from otel_steptime.process import process
 from otel_steptime.record import values
+from otel_steptime.record.context import SPAN_KEY, get_context
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.remarks import Remark, stop_inferring
 from otel_steptime.record.section import DISABLED, Section
 from otel_steptime.record.tape import Fact, Kind, Outcome, StepId
-from otel_steptime.torch_state import compiling
+from otel_steptime.torch_state import compiling, profiling
 
 # A script that marks only loops of these names still has its training inferred.
 VALIDATION_NAMES = ("eval", "val", "valid", "validation", "test")
+_DONE = Outcome.DONE
 
 
 def step(
@@ -65,10 +67,11 @@ def open_steps(recorder: Recorder) -> Iterator[Step]:
 
 
 class Step(Section):
+    __slots__ = ("_counts", "_number", "pause", "readings_after", "readings_before")
+
     step: StepId
     is_step = True
     confirmed = True  # false of one that begins on the chance that there is one
-    _nesting = 0  # how many steps of its own loop it is inside
 
     def __init__(
         self,
@@ -78,29 +81,37 @@ class Step(Section):
         pause: bool = True,
         counts: Mapping[str, Any] | None = None,
     ) -> None:
-        self.name = name
-        self._entered = self._plain = False
-        self.end_ns = None
-        self._number, self._attributes, self.pause, self._counts = number, attributes, pause, counts
+        Section.__init__(self, name, None, attributes)
+        self.plain, self.pause, self._number, self._counts = False, pause, number, counts
+        self.readings_before = self.readings_after = None
 
     def _arguments(self) -> tuple[Any, ...]:
         return self.name, self._number, self._attributes, self.pause, self._counts
 
-    def __enter__(self) -> Step:
-        if not compiling() and (recorder := process.recorder or process.start()) is not None:
-            if recorder.upkeep_each_step:
-                recorder.upkeep()
-            if recorder.inferring is not None:
-                self._displace_inferred_steps(recorder)
-            if get_current().get(recorder.key) is not None:
-                self._nesting = self._end_abandoned_steps(recorder)
-        return Section.__enter__(self)
-
-    def _displace_inferred_steps(self, recorder: Recorder) -> None:
-        if recorder.inferring == get_ident() and not any(open_steps(recorder)):
+    def _prepare(self, recorder: Recorder, context: Context) -> Context:
+        if recorder.upkeep_each_step:
+            recorder.upkeep()
+        loop = self.name if type(self.name) is str and self.name.isascii() else describe(self.name)
+        if self.step is not None:  # so far the step around it
+            loop += " (nested)" * self._end_abandoned_steps(recorder)
+        elif recorder.inferring == self.thread:
             Remark(Fact(Kind.OWN_STEP)).post()
-            if self.name not in VALIDATION_NAMES:
+            if loop not in VALIDATION_NAMES:
                 stop_inferring(recorder)
+        if get_context() is not self.outer:  # those may have ended a step
+            self.outer, self.parent = recorder.live_context(), recorder.innermost()
+            context = Context({**self.outer, SPAN_KEY: self, recorder.key: self})
+        timer = recorder.device_timer
+        if timer is not None and timer.used and not (self.parent and self.parent.step):
+            timer.choose(step=True)
+        number = None if self._number is None else _integer(self._number)
+        self.step = recorder.loops[loop].take(loop, number)
+        if self._counts:
+            values.add_counts(self.noted(), self._counts)
+        if self._attributes is not None or recorder.nvtx or profiling():
+            Section._prepare(self, recorder, context)
+        self.readings_before = [read() for read in recorder.probe_reads]
+        return context
 
     def _end_abandoned_steps(self, recorder: Recorder) -> int:
         """Returns how many steps of this loop are still running around this one."""
@@ -122,26 +133,14 @@ class Step(Section):
         """Whether this open step was left behind, now that `later` begins in the same loop."""
         return not self.confirmed
 
-    def _prepare(self, recorder: Recorder) -> None:
-        timer = recorder.device_timer
-        if timer is not None and (self.step is None or not timer.used):
-            timer.choose(step=True)
-        loop = self.name if type(self.name) is str and self.name.isascii() else describe(self.name)
-        loop += " (nested)" * self._nesting
-        number = None if self._number is None else _integer(self._number)
-        self.step = recorder.loops[loop].take(loop, number)
-        if self._counts:
-            values.add_counts(self.noted(), self._counts)
-        if self._attributes is not None:
-            values.set_attributes(self.noted(), self._attributes)
-        self.readings_before = recorder.read_probes()
-
     def _conclude(self, outcome: Outcome, error: Exception | None) -> None:
-        Section._conclude(self, outcome, error)
-        if outcome is Outcome.INTERRUPTED:
-            self.break_off(confirmed=self.confirmed)
-        if self.outcome is Outcome.DISCARDED:
-            self._recorder.loops[self.step.loop].give_back(self.step)
+        self.readings_after = [read() for read in self._recorder.probe_reads]
+        if outcome is not _DONE or error is not None or self._ranges is not None:
+            Section._conclude(self, outcome, error)
+            if outcome is Outcome.INTERRUPTED:
+                self.break_off(confirmed=self.confirmed)
+            if self.outcome is Outcome.DISCARDED:
+                self._recorder.loops[self.step.loop].give_back(self.step)
         if self.parent is not None and self.parent.step is not None:
             outer = next(each for each in self.ancestors() if each.is_step)
             outer.inner_ended_ns = self.end_ns or 0

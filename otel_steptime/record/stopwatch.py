@@ -14,6 +14,7 @@ class Stopwatch(Section):
     _unrecorded_ns = 0
 
     def run(self: S) -> S:
+        self.plain = False
         self._unrecorded_ns = time.perf_counter_ns()
         return self.__enter__()
 

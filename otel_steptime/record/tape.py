@@ -111,37 +111,44 @@ class Notes:
 
 
 class Block:
-    """One timed block. The defaults are the class's, so a plain section sets only a few."""
+    """One timed block. What few blocks have is not in a slot, and has the class's default."""
 
-    name: str
-    category: str | None = None
-    pause = False
-    parent: Block | None = None
-    outer: Context | None = None  # the OpenTelemetry context that it began in
+    __slots__ = (
+        *("name", "category", "plain", "parent", "step", "outer", "serial", "thread"),
+        *("start_ns", "end_ns", "began", "ended", "tally", "finished", "__dict__"),
+    )
+
+    step: StepId | None  # the step that it is, or that the job had marked around it
     serial: int  # counts a run's blocks as they begin
     thread: int
-
     start_ns: int
-    end_ns: int | None = None
-    began: Mark | None = None  # on the device
-    ended: Mark | None = None
+    parent: Block | None
+
+    pause = False
     readings_before: list[int] | None = None  # of the probes, for a step, a pause or a phase
     readings_after: list[int] | None = None
 
     outcome = Outcome.DONE
     notes: Notes | None = None
     is_step = False
-    step: StepId | None = None  # the step that it is, or that the job had marked around it
     saw_error = False  # of a step: an exception left one of its sections
     inner_ended_ns = 0  # of a step: when a loop inside it last ended a step
     fact: Fact | None = None
     hidden = False  # it only carries a fact or notes, and is no section
 
-    # The fold's own. Recording never reads them.
-    inferred_step: Block | None = None  # lies between the block and its parent
-    tally: Any = None
-    finished: Any = None
+    inferred_step: Block | None = None  # the fold puts it between the block and its parent
     stated_times: Any = None  # the device's, where the block is made from a span
+
+    def __init__(self, name: str, category: str | None = None) -> None:
+        self.name = name
+        self.category = category
+        self.plain = True  # it has only what is in the slots, and no child
+        self.outer: Context | None = None  # the OpenTelemetry context that it began in
+        self.end_ns: int | None = None
+        self.began: Mark | None = None  # on the device
+        self.ended: Mark | None = None
+        self.tally: Any = None  # these two are the fold's own
+        self.finished: Any = None
 
     @property
     def key(self) -> Hashable:
@@ -149,7 +156,7 @@ class Block:
 
     def noted(self) -> Notes:
         if self.notes is None:
-            self.notes = Notes()
+            self.notes, self.plain = Notes(), False
         return self.notes
 
     def ancestors(self) -> Iterator[Block]:

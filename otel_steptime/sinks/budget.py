@@ -40,9 +40,9 @@ class Budget:
             usual = time_ns
         self._usual_ns = usual + (time_ns - usual) * weight
         self._usual_spans += (spans - self._usual_spans) * weight
-        self._allowance = min(
-            _ALLOWANCE_SPANS, self._allowance + time_ns * _SHARE / self._span_cost_ns
-        )
+        if self._allowance < _ALLOWANCE_SPANS:
+            earned = time_ns * _SHARE / self._span_cost_ns
+            self._allowance = min(_ALLOWANCE_SPANS, self._allowance + earned)
         if self._every is None and self.seen % 16 == 0:
             needed = self._usual_spans * self._span_cost_ns / (_SHARE * max(self._usual_ns, 1))
             self._stride = 1 << int(needed - 1e-9).bit_length()

@@ -34,6 +34,7 @@ from otel_steptime.stats.totals import Export, Identity
 
 _SAMPLED, _UNSAMPLED = TraceFlags(TraceFlags.SAMPLED), TraceFlags(TraceFlags.DEFAULT)
 _REMEMBERED = 4096
+_DISCARDED = Outcome.DISCARDED
 
 
 class Parcel(NamedTuple):
@@ -71,9 +72,9 @@ class SpanSink:
             if root is None:
                 if trace.key in self._sent:
                     self._send(trace, self._sent[trace.key])
-            elif root.outcome is Outcome.DISCARDED:
+            elif root.outcome is _DISCARDED:
                 # Sections after a loop's last step, such as a save. Its id is the next step's.
-                size = sum(each.outcome is not Outcome.DISCARDED for each in trace.inside)
+                size = sum(each.outcome is not _DISCARDED for each in trace.inside)
                 if root.step and size and self._budget(root.step.loop).afford(size):
                     self._send(trace, self._ids.trace(trace.inside[0].key, None))
             else:
@@ -89,10 +90,10 @@ class SpanSink:
     def _send(self, trace: Trace, trace_id: int, *, slow: bool = False) -> bool:
         """Queue it for each destination, and say whether any had room."""
         root, link = trace.root, None
-        sections = [each for each in trace.inside if each.outcome is not Outcome.DISCARDED]
+        sections = [each for each in trace.inside if each.outcome is not _DISCARDED]
         # Outer levels first, so that no span is kept without its parent.
         sections.sort(key=lambda each: (len(each.node.path), each.start_ns))
-        if root is not None and root.outcome is not Outcome.DISCARDED:
+        if root is not None and root.outcome is not _DISCARDED:
             sections.insert(0, root)
             if root.parent_key is not None:
                 link = _context(self._trace_id(trace.outer_key), self._ids.span(root.parent_key))

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 # A bucket spans 1%, so a nanosecond to a month takes 3,600 at most.
 _LOG_GROWTH = math.log(1.01)
-_BATCH = 256
 
 
 @dataclass(slots=True)
@@ -25,19 +24,16 @@ class Distribution:
     min: int = 0
     max: int = 0
     buckets: dict[int, tuple[int, int]] = field(default_factory=dict)  # index: count, total
-    _unsorted: list[int] = field(default_factory=list, compare=False)
+    # Sorting many values into buckets at once costs far less. These count once that is done.
+    pending: list[int] = field(default_factory=list, compare=False)
 
-    def add(self, value: int) -> None:
-        """It counts from the next `copy`: sorting many values at once costs far less."""
-        unsorted = self._unsorted
-        unsorted.append(value)
-        if len(unsorted) >= _BATCH:
-            self.extend(unsorted)
-            unsorted.clear()
+    def settle(self) -> None:
+        self.extend(self.pending)
+        self.pending.clear()
 
     def copy(self) -> Distribution:
-        copy = dataclasses.replace(self, buckets=dict(self.buckets), _unsorted=[])
-        copy.extend(self._unsorted[:])
+        copy = dataclasses.replace(self, buckets=dict(self.buckets), pending=self.pending[:])
+        copy.settle()
         return copy
 
     def extend(self, values: list[int]) -> None:

@@ -36,14 +36,22 @@ def stated_receipt(step: FinishedStep) -> Receipt:
     return Receipt(stated.trace_id if stated else None)
 
 
+@dataclass(slots=True)
+class _Column:
+    part: Part
+    order: int
+    pending: list[int]
+    last_step: int = 0
+
+
 class LoopAccumulator:
     def __init__(self, first: FinishedStep, receipts: Receipts) -> None:
         node, start_ns = first.section.node, first.section.start_ns
         self.order = node.order
         self.running_totals = LoopTotals(first.id.loop, node.path, start_ns, start_ns)
         self._receipts = receipts
-        self._parts: dict[Node, Part] = {}
-        self._by_path: dict[Path, tuple[int, Part]] = {}  # a loop may run under several sections
+        self._parts: dict[Node, _Column] = {}
+        self._by_path: dict[Path, _Column] = {}  # a loop may run under several sections
         self._stretch_steps = 1
         # Apart by the number of their sections, so that checkpoints cannot crowd out the rest.
         self._slowest: dict[int, deque[tuple[SlowStep, Receipt]]] = defaultdict(deque)
@@ -53,8 +61,10 @@ class LoopAccumulator:
         totals.steps += 1
         totals.warmup += step.warmup
         totals.total_ns += section.duration_ns
-        totals.first_ns = min(totals.first_ns, section.start_ns)
-        totals.last_ns = max(totals.last_ns, section.start_ns + section.duration_ns)
+        if section.start_ns < totals.first_ns:
+            totals.first_ns = section.start_ns
+        if section.start_ns + section.duration_ns > totals.last_ns:
+            totals.last_ns = section.start_ns + section.duration_ns
         if step.warmup or not step.completed:  # parts are shown in the order first seen
             for node in step.parts:
                 self._new_part(node, section.node)
@@ -101,29 +111,36 @@ class LoopAccumulator:
 
     def _add_steady(self, step: FinishedStep) -> None:
         totals, time_ns, top = self.running_totals, step.time_ns, step.section.node
-        totals.step.add(time_ns)
-        totals.other.add(step.other_ns)
+        totals.step.pending.append(time_ns)
+        totals.other.pending.append(step.other_ns)
         if step.data_ns is not None:
-            totals.data.add(step.data_ns)
+            totals.data.pending.append(step.data_ns)
         stretch = self._stretch(step.id.number)
         stretch.steps += 1
         stretch.total_ns += time_ns
         if time_ns > stretch.max_ns:
             stretch.max_ns, stretch.max_step = time_ns, step.id.number
-        own = stretch.parts
-        in_paths: dict[Part, int] = {}
+        own, parts, this_step = stretch.parts, self._parts, totals.steps
         for node, spent in step.parts.items():
-            part = self._parts.get(node) or self._new_part(node, top)
-            in_paths[part] = in_paths.get(part, 0) + spent  # a path may have two categories
+            column = parts.get(node) or self._new_part(node, top)
+            if column.last_step == this_step:  # a path may have two categories
+                column.pending[-1] += spent
+            else:
+                column.last_step = this_step
+                column.pending.append(spent)
             if node.parent is top:
                 own[node.name] = own.get(node.name, 0) + spent
-        for part, spent in in_paths.items():
-            part.times.add(spent)
 
-    def _new_part(self, node: Node, top: Node) -> Part:
-        path = node.path[len(top.path) :]
-        _, part = self._by_path.setdefault(path, (node.order, Part(path, node.category)))
-        return self._parts.setdefault(node, part)
+    def settle(self) -> None:
+        totals = self.running_totals
+        parts = [column.part.times for column in self._by_path.values()]
+        for times in (totals.step, totals.data, totals.other, *parts):
+            times.settle()
+
+    def _new_part(self, node: Node, top: Node) -> _Column:
+        part = Part(node.path[len(top.path) :], node.category)
+        column = self._by_path.setdefault(part.path, _Column(part, node.order, part.times.pending))
+        return self._parts.setdefault(node, column)
 
     def _stretch(self, number: int) -> Stretch:
         history = self.running_totals.history
@@ -143,15 +160,15 @@ class LoopAccumulator:
             for each in sorted(longest, key=lambda each: (each.start_ns, len(each.node.path)))
             if each.outcome is not Outcome.DISCARDED
         ]
-        parts = [(self._parts[node].path, spent) for node, spent in step.parts.items()]
+        parts = [(self._parts[node].part.path, spent) for node, spent in step.parts.items()]
         return SlowStep(step.id.number, step.time_ns, step.gc_ns, parts, timeline)
 
     def totals(self) -> LoopTotals:
         """A copy, which later steps leave alone."""
         totals, replace = self.running_totals, dataclasses.replace
         parts = []
-        for _, part in sorted(self._by_path.values(), key=lambda each: each[0]):
-            parts.append(Part(part.path, part.category, part.times.copy()))
+        for column in sorted(self._by_path.values(), key=lambda column: column.order):
+            parts.append(replace(column.part, times=column.part.times.copy()))
             give_way()
         slowest = [
             replace(step, trace_id=receipt.trace_id)

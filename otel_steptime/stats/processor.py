@@ -24,6 +24,8 @@ from otel_steptime.stats.loops import LoopAccumulator, Receipts, stated_receipt
 from otel_steptime.stats.totals import Choice, Compiles, Identity, Path, Row, Totals, main_loop
 
 _MAX_LISTED = 64
+_MAX_PENDING = 16_384
+_DISCARDED = Outcome.DISCARDED
 
 
 class SummaryProcessor(SpanProcessor):
@@ -42,6 +44,7 @@ class SummaryProcessor(SpanProcessor):
         self.receipts: Receipts = stated_receipt  # tells which steps were exported
         self.loops: dict[str, LoopAccumulator] = {}
         self.calls = 0
+        self._settle_at = _MAX_PENDING
         self._warmup_steps = warmup_steps
         self._rows: dict[Node, Row] = {}
         self._fallbacks: Counter[str] = Counter()
@@ -82,15 +85,15 @@ class SummaryProcessor(SpanProcessor):
         """Every section is counted here, exactly once."""
         rows, self.calls = self._rows, self.calls + len(batch.sections)
         for section in batch.sections:
-            node, _, duration_ns, _, _, _, outcome, _, overlap, spill, device, notes, _ = section
+            node, _, duration_ns, _, _, _, _, device, outcome, _, overlap, spill, notes = section
             row = rows.get(node) or self._row(node)
             if overlap:
                 self._row(node.parent or node).overlap_ns += overlap
-            if outcome is Outcome.DISCARDED:
+            if outcome is _DISCARDED:
                 row.uncounted_ns += duration_ns
                 self.calls -= 1
                 continue
-            row.times.add(duration_ns)
+            row.times.pending.append(duration_ns)
             if spill:
                 row.overlap_ns += spill
             if device is None:
@@ -109,6 +112,12 @@ class SummaryProcessor(SpanProcessor):
             if step.id.loop not in self.loops:
                 self.loops[step.id.loop] = LoopAccumulator(step, self.receipts)
             self.loops[step.id.loop].add(step)
+        if self.calls >= self._settle_at:
+            self._settle_at = self.calls + _MAX_PENDING
+            for row in rows.values():
+                row.times.settle()
+            for loop in self.loops.values():
+                loop.settle()
 
     def _row(self, node: Node) -> Row:
         return self._rows.get(node) or self._rows.setdefault(node, Row(node.path, node.category))

@@ -27,7 +27,7 @@ class Row:
     host_ns: int | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True)
 class Part:
     """A section's time in each steady step that had it."""
 

@@ -79,7 +79,7 @@ def test_saved_totals_are_written_back_with_every_key_and_value():
 def test_the_schema_lists_each_field_of_the_totals():
     for kind, keys in SCHEMA.items():
         assert keys.replace("?", "").split() == [
-            field.name for field in dataclasses.fields(kind) if not field.name.startswith("_")
+            field.name for field in dataclasses.fields(kind) if field.compare
         ]
 
 

@@ -47,7 +47,7 @@ class FakeCuda(Simulated):
             return gpu
 
         class Event:
-            def __init__(self, enable_timing=False):
+            def __init__(self, device=None, enable_timing=False):
                 self.timing, self.gpu, self.inner = enable_timing, None, None
 
             def record(self, stream):
@@ -83,6 +83,7 @@ class FakeCuda(Simulated):
         }
         for name, fake in fakes.items():
             monkeypatch.setattr(torch.cuda, name, fake)
+        monkeypatch.setattr(torch, "Event", Event)
         monkeypatch.setattr(torch.accelerator, "current_stream", fakes["current_stream"])
         monkeypatch.setattr(
             torch._C, "_cuda_hasPrimaryContext", lambda i: gpus[i].initialized, raising=False
