@@ -82,14 +82,18 @@ class guard:  # noqa: N801
     ) -> bool:
         if not isinstance(error, Exception):
             return False
+        self.caught(error)
+        return True
+
+    def caught(self, error: Exception) -> None:
+        """For an `except` clause on a path where `with` would cost too much."""
         if isinstance(error, StrictError) and not on_own_thread():
-            return False
+            raise error
         warn(
             f"{self._what} failed ({type(error).__name__}: {describe(error)}). The job goes on.",
             key=self._what,
             cause=error,
         )
-        return True
 
 
 def describe(value: object) -> str:

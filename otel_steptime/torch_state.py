@@ -10,6 +10,8 @@ from collections.abc import Callable
 from sys import modules
 from typing import Any
 
+_HOOK_KEY = -1  # PyTorch's own count up from 0
+
 
 def _compiling() -> bool:
     try:
@@ -81,16 +83,19 @@ def compile_with(backend: Any, graph: Any, inputs: list[Any], options: dict[str,
     return modules["torch._dynamo"].lookup_backend(backend)(graph, inputs, **options)
 
 
-def hook_switch(handle: Any) -> Callable[[bool], None]:
-    """Turns a registered hook off and on."""
+def hook_table(handle: Any) -> dict[int, Any]:
+    """The table that a hook was registered in, so that it can be taken out and put back."""
     # Private: registering it anew would give it a new key, and compiled code would compile again.
-    hooks = handle.hooks_dict_ref()
-    hook = hooks[handle.id]
+    table: dict[int, Any] = handle.hooks_dict_ref()
+    return table
 
-    def switch(on: bool) -> None:
-        if on:
-            hooks[handle.id] = hook
-        else:
-            hooks.pop(handle.id, None)
 
-    return switch
+def set_forward_hook(module: Any, hook: Callable[..., None] | None) -> None:
+    """`register_forward_hook(always_call=True)`, and with None its removal."""
+    # Private: the public way builds a handle for each forward pass, at the cost of a whole phase.
+    if hook is None:
+        module._forward_hooks.pop(_HOOK_KEY, None)
+        module._forward_hooks_always_called.pop(_HOOK_KEY, None)
+    else:
+        module._forward_hooks[_HOOK_KEY] = hook
+        module._forward_hooks_always_called[_HOOK_KEY] = True

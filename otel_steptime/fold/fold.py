@@ -105,7 +105,7 @@ class Fold:
         """Fold ended blocks, children before their parents."""
         batch: Any = Batch([], [], [])
         for block in blocks:
-            parent = block.parent if block.plain else None
+            parent = (block.inferred_step or block.parent) if block.plain else None
             if not (
                 parent and self._finish_leaf(block, parent.tally or self._tally(parent), batch)
             ):

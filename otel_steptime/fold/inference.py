@@ -17,6 +17,8 @@ _MAX_FORWARDS = 8  # more for one backward pass is a rollout, where no input is 
 _MAX_REPEATS = 8  # updates on one batch that may yet be followed by another optimizer's
 _REMEMBERED = 16
 _LAST = (Kind.END, Kind.CTRL_C)
+_NEXT_STEP = (Kind.FETCH, Kind.OWN_STEP, *_LAST)
+_WORK = (Kind.FORWARD, Kind.BACKWARD)
 
 
 class Role(NamedTuple):
@@ -29,6 +31,9 @@ class Role(NamedTuple):
     ends_train: bool = False  # where the fact ends, and the next step begins
     ends_pass_of: str | None = None
     pause: bool = False
+
+
+NO_ROLE, _TRAINS = Role(), Role(loop="train")
 
 
 class Use(enum.Enum):
@@ -82,7 +87,7 @@ def find_roles(
             if ends is None and not force:
                 break
             role = _update(fact, memory, ends=ends is not False)
-        elif fact.kind in (Kind.FORWARD, Kind.BACKWARD):
+        elif fact.kind in _WORK:
             role = _work(fact, memory)
         else:
             role = _ending(fact, memory)
@@ -155,7 +160,7 @@ def _ends_step(facts: Sequence[Fact], at: int, memory: Memory, hurry: bool) -> b
             repeats += 1
             if not memory.fetched or repeats >= _MAX_REPEATS:
                 return True
-        elif fact.kind in (Kind.FETCH, Kind.OWN_STEP, *_LAST):
+        elif fact.kind in _NEXT_STEP:
             return True
     return (stepped >= memory.optimizers if memory.optimizers else hurry) or None
 
@@ -163,7 +168,7 @@ def _ends_step(facts: Sequence[Fact], at: int, memory: Memory, hurry: bool) -> b
 def _fetch(fact: Fact, use: Use, memory: Memory) -> Role:
     same_pass = memory.eval_batch is not None and memory.eval_batch.pass_id == fact.pass_id
     ran_before = same_pass and memory.eval_ran
-    ends_eval = _end_eval(memory, Outcome.DONE)
+    ends_eval = _end_eval(memory)
     if use in (Use.EVAL, Use.EVAL_WITH_GRADIENTS):
         memory.eval_batch, memory.eval_use = fact, use
         memory.eval_ran, memory.eval_ran_before = False, ran_before
@@ -181,25 +186,27 @@ def _fetch(fact: Fact, use: Use, memory: Memory) -> Role:
 
 
 def _work(fact: Fact, memory: Memory) -> Role:
-    learning = fact.kind is Kind.BACKWARD or fact.gradients
+    backward = fact.kind is Kind.BACKWARD
+    learning = backward or fact.gradients
     if memory.eval_batch is not None and (not learning or memory.eval_use is not Use.EVAL):
         memory.eval_ran = True
-        return Role()
+        return NO_ROLE
     if not learning:  # a teacher, which may be the first thing in the first step
-        return Role(loop=None if memory.optimizers else "train")
-    ends_eval = _end_eval(memory, Outcome.DONE)
-    if fact.kind is Kind.BACKWARD:
-        memory.working = True
-        return Role(ends_eval, loop="train", samples=_input_samples(memory))
-    memory.working |= memory.fetched or bool(memory.optimizers)
-    memory.forwards += 1
-    if memory.forwards == 1:
-        memory.input_size = fact.size
-    return Role(ends_eval, loop="train")
+        return NO_ROLE if memory.optimizers else _TRAINS
+    samples = None
+    if backward:
+        memory.working, samples = True, _input_samples(memory)
+    else:
+        memory.working |= memory.fetched or bool(memory.optimizers)
+        memory.input_size = memory.input_size if memory.forwards else fact.size
+        memory.forwards += 1
+    if samples is None and memory.eval_batch is None:
+        return _TRAINS
+    return Role(_end_eval(memory), False, "train", samples)
 
 
 def _update(fact: Fact, memory: Memory, *, ends: bool) -> Role:
-    role = Role(_end_eval(memory, Outcome.DONE), False, "train", _input_samples(memory), ends)
+    role = Role(_end_eval(memory), False, "train", _input_samples(memory), ends)
     memory.stepped |= {fact.source}
     if ends:
         forget = len(memory.optimizers) > _REMEMBERED
@@ -210,7 +217,7 @@ def _update(fact: Fact, memory: Memory, *, ends: bool) -> Role:
 
 def _ending(fact: Fact, memory: Memory) -> Role:
     if fact.kind is Kind.OWN_STEP:
-        return Role(_end_eval(memory, Outcome.DONE))
+        return Role(_end_eval(memory))
     if fact.kind in _LAST:
         _reset_train(memory)
         return Role(_end_eval(memory, Outcome.INTERRUPTED), drops_train=True)
@@ -219,7 +226,7 @@ def _ending(fact: Fact, memory: Memory) -> Role:
     if batch is None or batch.pass_id != fact.pass_id:
         return Role(ends_pass_of="train" if fact.pass_id in memory.passes else None)
     if batch.first and not (memory.eval_ran or fact.ran_out):
-        return Role()  # `next(iter(loader))`, whose batch is still to be used
+        return NO_ROLE  # `next(iter(loader))`, whose batch is still to be used
     # A loop that breaks at its top has fetched one batch more than it used.
     unused = memory.eval_ran_before and not memory.eval_ran
     outcome = Outcome.DISCARDED if unused else Outcome.DONE
@@ -233,7 +240,7 @@ def _input_samples(memory: Memory) -> int | None:
     return size if batched else None
 
 
-def _end_eval(memory: Memory, outcome: Outcome) -> Outcome | None:
+def _end_eval(memory: Memory, outcome: Outcome = Outcome.DONE) -> Outcome | None:
     batch, memory.eval_batch = memory.eval_batch, None
     return None if batch is None else outcome
 

@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Iterable
 
-from otel_steptime.fold.inference import Memory, Role, find_roles
+from otel_steptime.fold.inference import NO_ROLE, Memory, Role, find_roles
 from otel_steptime.record.context import SPAN_KEY
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.remarks import InferredStepSpan
-from otel_steptime.record.tape import Block, Edge, Kind, Outcome, StepId
+from otel_steptime.record.tape import Block, Edge, Kind, Notes, Outcome, StepId
 
 _MAX_HELD = 20_000
 _LOOPS = ("eval", "train")  # a step of the first may lie in one of the second
@@ -44,8 +44,7 @@ class StepPlacer:
             return blocks
         out = self._out = []
         for block in blocks:
-            outermost = [block, *block.ancestors()][-1] if block.parent else block
-            watched = outermost.thread == self._thread or block.fact
+            watched = block.fact or [block, *block.ancestors()][-1].thread == self._thread
             (self._held if watched else out).append(block)
         self._unjudged += facts
         over = bool(facts) and facts[-1].fact is not None and facts[-1].fact.kind is Kind.END
@@ -81,8 +80,9 @@ class StepPlacer:
     def _place_held(self, force: bool) -> None:
         """A group is one block that is not around any loop, and all that is in it."""
         unjudged = self._unjudged[0] if self._unjudged else None
-        while self._held and self._held[0] is not unjudged:
-            self._group.append(block := self._held.popleft())
+        held = self._held
+        while held and held[0] is not unjudged:
+            self._group.append(block := held.popleft())
             if block.parent is None or all(map(self._is_around, block.ancestors())):
                 self._place_group()
         if force:
@@ -91,88 +91,93 @@ class StepPlacer:
     def _place_group(self) -> None:
         group, self._group = self._group, []
         for block in group:
-            if block.fact:
-                self._play(block, self._roles.pop(block))
+            if block.fact and (role := self._roles.pop(block)) is not NO_ROLE:
+                self._play(block, role)
         for block in group:
-            for each in (block, *block.ancestors()) if block.parent else (block,):
-                self._adopt(each)
+            self._adopt(block)
+            for section in block.ancestors() if block.parent else ():
+                self._adopt(section)
             if block.notes is not None and block.notes.always_export and block.notes.failed:
                 for step in [self._open[loop] for loop in _LOOPS if loop in self._open][:1]:
                     step.saw_error |= block.step is None or block.is_step
-            end = Edge(block.end_ns or 0, block.ended, block.readings_after or self._readings)
-            if self._ends.pop(block, None) is not None:
+            if self._ends and self._ends.pop(block, None) is not None:
                 for loop in [loop for loop in _LOOPS if self._home(loop) is block]:
-                    self._close(loop, end, Outcome.DONE if loop == "eval" else None)
+                    outcome = Outcome.DONE if loop == "eval" else Outcome.DISCARDED
+                    self._close(loop, self._after(block), outcome)
             self._out.append(block)
             if block is self._last_in_step:
-                self._close("train", end, Outcome.DONE)
+                self._close("train", end := self._after(block), Outcome.DONE)
                 self._begin("train", block, end)
 
     def _play(self, block: Block, role: Role) -> None:
-        if role.ends_eval:
-            self._close_before(block, "eval", role.ends_eval)
-        if role.drops_train and self._last_in_step is None:
-            self._close_before(block, "train", None)
-        if role.loop:
-            first = block
-            while first.parent is not None and not self._is_around(first.parent, role.loop):
+        ends_eval, drops_train, loop, samples, ends_train, _, pause = role
+        self._readings = block.readings_before or self._readings
+        if ends_eval:
+            self._close_before(block, "eval", ends_eval)
+        if drops_train and self._last_in_step is None:
+            self._close_before(block, "train", Outcome.DISCARDED)
+        if loop:
+            first = block  # the outermost section that is part of the step
+            while first.parent is not None and not self._is_around(first.parent, loop):
                 first = first.parent
-            if role.loop in self._open and self._home(role.loop) is not first.parent:
-                self._close_before(block, role.loop, None)  # the loop has moved into a section
-            if role.loop not in self._open:
-                self._begin(role.loop, first, Edge(first.start_ns, first.began, self._at(block)))
-            self._open[role.loop].noted().add_batch(role.samples)
-            if role.ends_train:
+            step = self._open.get(loop)
+            if step is None or step.parent is not first.parent:  # the loop is in another section
+                self._close_before(block, loop, Outcome.DISCARDED)
+                step = self._begin(loop, first, self._before(first))
+            if samples is not None:
+                step.noted().add_batch(samples)
+            if ends_train:
                 self._last_in_step = first
-        block.pause |= role.pause
+        if pause:
+            block.pause = True
         self._readings = block.readings_after or self._readings
 
-    def _at(self, block: Block) -> list[int] | None:
-        return block.readings_before or self._readings
+    def _before(self, block: Block) -> Edge:
+        return block.start_ns, block.began, self._readings
+
+    def _after(self, block: Block) -> Edge:
+        return block.end_ns or 0, block.ended, self._readings
 
     def _home(self, loop: str) -> object:
         """The section around a loop's open step. Without such a step, something that is none."""
         return self._open[loop].parent if loop in self._open else self
 
     def _adopt(self, block: Block) -> None:
-        if block.inferred_step is None and block.tally is None:
-            for loop in _LOOPS:
-                step = self._open.get(loop)
-                if step is not None and step is not block and step.parent is block.parent:
-                    block.inferred_step = step if block.start_ns >= step.start_ns else None
-                    block.plain = False
-                    return
+        step = self._open.get("eval")
+        if step is None or step is block or step.parent is not block.parent:
+            step = self._open.get("train")
+        beside = step is not None and step.parent is block.parent
+        if step and beside and block.tally is None and block.start_ns >= step.start_ns:
+            block.inferred_step = block.inferred_step or step
 
-    def _begin(self, loop: str, beside: Block, edge: Edge) -> None:
+    def _begin(self, loop: str, beside: Block, edge: Edge) -> Block:
         step = self._open[loop] = _new_step(self._recorder.loops[loop].take(loop), beside)
-        step.begin_at(edge)
-        step.noted()
+        step.start_ns, step.began, step.readings_before = edge
         if loop == "eval":
             self._adopt(step)
+        return step
 
-    def _close_before(self, block: Block, loop: str, outcome: Outcome | None) -> None:
+    def _close_before(self, block: Block, loop: str, outcome: Outcome) -> None:
         first = block
         while first.parent is not None and first.parent is not self._home(loop):
             first = first.parent
-        self._close(loop, Edge(first.start_ns, first.began, self._at(block)), outcome)
+        self._close(loop, self._before(first), outcome)
 
-    def _close(self, loop: str, edge: Edge, outcome: Outcome | None) -> None:
-        """With no `outcome` it was no step, unless it failed."""
+    def _close(self, loop: str, edge: Edge, outcome: Outcome) -> None:
+        """A discarded step stays if it has failed."""
         step = self._open.pop(loop, None)
         if step is None or step.step is None:
             return
-        step.end_ns, step.ended, step.readings_after = edge
-        step.end_ns = max(edge.ns, step.start_ns)
-        if outcome in (None, Outcome.INTERRUPTED):
-            step.break_off(confirmed=outcome is not None)
-        else:
-            step.outcome = outcome or step.outcome
-        if step.outcome is Outcome.DISCARDED:
-            self._recorder.loops[loop].give_back(step.step)
+        end_ns, step.ended, step.readings_after = edge
+        step.end_ns = max(end_ns, step.start_ns)
+        if outcome is not Outcome.DONE:
+            step.break_off(confirmed=outcome is Outcome.INTERRUPTED)
+            if step.outcome is Outcome.DISCARDED:
+                self._recorder.loops[loop].give_back(step.step)
         if loop == "train":
             self._last_in_step = None
         elif "train" in self._open:
-            self._open["train"].inner_ended_ns = edge.ns
+            self._open["train"].inner_ended_ns = end_ns
         self._out.append(step)
 
     def unfolded(self) -> Iterable[Block]:
@@ -190,7 +195,7 @@ class StepPlacer:
             if role.ends_eval and steps.pop("eval", None):
                 numbers["eval"] += 1
             if role.drops_train:
-                steps.pop("train", None)
+                steps.pop("train", Outcome.DISCARDED)
             numbers["train"] += role.ends_train
             if role.loop and (role.ends_train or role.loop not in steps):
                 number, numbering = numbers[role.loop], self._recorder.loops[role.loop]
@@ -212,6 +217,7 @@ class StepPlacer:
 
 def _new_step(step_id: StepId, beside: Block) -> Block:
     step = Block(step_id.loop)
+    step.notes = Notes()
     step.plain, step.step, step.is_step, step.pause = False, step_id, True, True
     step.parent, step.serial, step.thread = beside.parent, beside.serial, beside.thread
     stand_in = beside.outer and beside.outer.get(SPAN_KEY)

@@ -12,6 +12,7 @@ from otel_steptime.diagnostics import guard
 from otel_steptime.integrations.patches import Patches
 from otel_steptime.integrations.phases import Watcher, phases
 from otel_steptime.process import disabled_by_environment, process
+from otel_steptime.record.context import SPAN_KEY, get_context
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.remarks import InferredStepSpan, stop_inferring
 from otel_steptime.record.step import VALIDATION_NAMES, open_steps
@@ -33,6 +34,8 @@ class _Inference(Watcher):
 
     def before_phase(self, recorder: Recorder, name: str, began: Edge | None) -> None:
         self.seen.add(name)
+        if recorder is self._recorder and name != "data" and get_context().get(SPAN_KEY):
+            return
         if recorder is not self._recorder:
             self._recorder = recorder
             if all(step.name in VALIDATION_NAMES for step in open_steps(recorder)):

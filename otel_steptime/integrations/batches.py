@@ -15,7 +15,7 @@ from otel_steptime.integrations.patches import hide_our_frame
 from otel_steptime.process import process
 from otel_steptime.record import values
 from otel_steptime.record.remarks import Remark
-from otel_steptime.record.tape import Edge, Fact, Kind, Outcome
+from otel_steptime.record.tape import Edge, Fact, Kind
 
 if TYPE_CHECKING:
     from otel_steptime.integrations.phases import Phases
@@ -60,7 +60,7 @@ class Batches(Iterator[Any]):
             hide_our_frame(error)
             if entered and isinstance(error, StopIteration):
                 self._ended = True
-                phases.leave(None, self._end(ran_out=True), Outcome.DISCARDED)
+                phases.leave(None, self._end(ran_out=True), happened=False)
             elif entered:
                 phases.leave(error)
             raise

@@ -12,7 +12,6 @@ import importlib
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
@@ -22,6 +21,7 @@ from otel_steptime.integrations.batches import Batches, LoaderIds
 from otel_steptime.integrations.patches import InstanceOnly, Patches, hide_our_frame
 from otel_steptime.process import process
 from otel_steptime.record import values
+from otel_steptime.record.context import get_context
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.section import Section
 from otel_steptime.record.tape import Edge, Fact, Kind, Outcome
@@ -29,6 +29,7 @@ from otel_steptime.record.tape import Edge, Fact, Kind, Outcome
 _GUARD = guard("the automatic instrumentation")
 _CATEGORIES = {"to_device": "transfer", "checkpoint": "io"}
 _BACKWARD = Fact(Kind.BACKWARD)
+_fact = functools.lru_cache(256)(Fact)  # most steps have the same ones
 
 
 class Watcher:
@@ -44,18 +45,17 @@ class Watcher:
         """Another watcher takes over, or this one ends."""
 
 
-class Phase(Section):
-    _needs_stop = False
-    _reads_probes = True  # a step may begin or end here
-
-    def __init__(self, name: str, recorder: Recorder) -> None:
-        super().__init__(name, _CATEGORIES.get(name), pause=name == "checkpoint")
-        self.plain = False
-        section: Any = recorder.innermost()
-        while section is not None and not section.is_step and section.name != name:
-            section = section.parent
-        if section is not None and not section.is_step:  # the script times this phase itself
-            self.hidden, self._becomes_current = True, False
+def _new_phase(name: str, recorder: Recorder) -> Section:
+    phase = Section(name, _CATEGORIES.get(name), None, name == "checkpoint")
+    phase.needs_stop = False
+    if name in ("data", "optimizer"):  # a step may begin or end here
+        phase.plain, phase.reads_probes = False, True
+    section: Any = get_context().get(recorder.key)
+    while section is not None and not section.is_step:
+        if section.name == name and section.end_ns is None:  # the script times this phase itself
+            phase.plain, phase.hidden = False, True
+        section = section.parent
+    return phase
 
 
 def phases() -> Phases:
@@ -72,10 +72,11 @@ class Phases:
         self.loader_ids = LoaderIds()
         self._patches = Patches()
         self._busy: str | None = None
-        self._phase: Phase | None = None
+        self._phase: Section | None = None
         self._fact: Fact | None = None  # the phase's, unless `leave` is given another
-        self._switch_module_hook: Callable[[bool], None] = lambda on: None
-        self._end_of_forward: Any = None
+        self._module_hooks: dict[int, Any] = {}  # PyTorch's, which lacks ours inside a phase
+        self._module_hook: tuple[int, Any] = (0, None)
+        self._module: Any = None  # whose forward pass is the running phase
         self._optimizers = 0  # how deep one optimizer's step is in another's
 
     def push(self, watcher: Watcher) -> None:
@@ -94,6 +95,7 @@ class Phases:
             self.watchers.remove(watcher)
             if not self.watchers:
                 self._patches.undo()
+                self._module_hooks = {}
 
     def enter(self, name: str, fact: Fact | None = None, began: Edge | None = None) -> bool:
         """Begin a phase, unless one is running. If so, `leave` must follow."""
@@ -108,49 +110,54 @@ class Phases:
             return False
         self._busy, self._fact = name, fact
         self.begun += 1
-        self._switch_module_hook(False)
-        with _GUARD:
+        self._module_hooks.pop(self._module_hook[0], None)
+        try:
             self.watchers[-1].before_phase(recorder, name, began)
-            phase = self._phase = Phase(name, recorder).__enter__()
-            if began and (phase.parent is None or phase.parent.start_ns <= began.ns):
+            phase = self._phase = _new_phase(name, recorder).__enter__()
+            if began and (phase.parent is None or phase.parent.start_ns <= began[0]):
                 phase.begin_at(began)
+        except Exception as error:
+            _GUARD.caught(error)
         return True
 
     def leave(
-        self,
-        error: BaseException | None = None,
-        fact: Fact | None = None,
-        outcome: Outcome = Outcome.DONE,
+        self, error: BaseException | None = None, fact: Fact | None = None, happened: bool = True
     ) -> None:
         phase, self._phase, self._busy = self._phase, None, None
-        if self._end_of_forward is not None:
-            self._end_of_forward.remove()
-            self._end_of_forward = None
-        self._switch_module_hook(bool(self.watchers))
-        if phase is None or not phase.is_recording():
+        if self._module is not None:
+            torch_state.set_forward_hook(self._module, None)
+            self._module = None
+        if self.watchers:
+            self._module_hooks[self._module_hook[0]] = self._module_hook[1]
+        recorder = process.recorder
+        if phase is None or recorder is None or phase.end_ns is not None:
             return
-        recorder, fact = phase._recorder, fact or self._fact
-        if recorder.inferring is None or phase.step is not None:
+        inferred = recorder.inferring is not None and phase.step is None
+        if inferred:
+            phase.fact = fact or self._fact
+        if error is None and happened and get_context().get(recorder.key) is phase:
+            phase.__exit__(None, None, None)
+        else:
+            outcome = Outcome.DONE if happened else Outcome.DISCARDED
             phase.finish(None if phase.hidden else error, outcome)
-            return
-        phase.fact = fact
-        phase.finish(None if phase.hidden else error, outcome)
-        if fact is not None and fact.kind in (Kind.UPDATE, Kind.FETCH):  # a step may end here
-            with _GUARD:
+        if inferred and fact is not None:  # a step may end at a fetch or an update
+            try:
                 timer = recorder.device_timer
-                if timer and timer.used and fact.kind is Kind.UPDATE:
+                if timer and timer.used and phase.name == "optimizer":
                     timer.choose(step=True)
                 recorder.between_steps(phase.end_ns or 0)
                 if recorder.upkeep_each_step:
                     recorder.upkeep()
+            except Exception as error:
+                _GUARD.caught(error)
 
     def _is_busy(self, *, fetching: bool = False) -> bool:
-        if self._end_of_forward is not None and get_ident() == self.thread:
+        if self._module is not None and get_ident() == self.thread:
             if not _inside_a_module():  # PyTorch calls no hook where Ctrl-C ends one
-                self.leave(None, Fact(Kind.CTRL_C), Outcome.DISCARDED)
+                self.leave(None, Fact(Kind.CTRL_C), happened=False)
             elif fetching:  # this module is a trainer, with the loop in its `forward`
                 self._fact = None
-                self.leave(outcome=Outcome.DISCARDED)
+                self.leave(happened=False)
         return self._busy is not None
 
     def _install(self, torch: Any) -> None:
@@ -179,7 +186,7 @@ class Phases:
                 begin(torch, module, inputs, after)
 
         handle = torch.nn.modules.module.register_module_forward_pre_hook(before)
-        self._switch_module_hook = torch_state.hook_switch(handle)
+        self._module_hooks, self._module_hook = torch_state.hook_table(handle), (handle.id, before)
         patches.on_undo(handle.remove)
         # It warns that the hook will also fire for the compiled wrapper, which is what we want.
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
@@ -228,7 +235,7 @@ class Phases:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             idle, self._busy = not self._busy, self._busy or "export"
-            self._switch_module_hook(False)
+            self._module_hooks.pop(self._module_hook[0], None)
             try:
                 return original(*args, **kwargs)
             except BaseException as error:
@@ -255,13 +262,14 @@ class Phases:
         return iterate
 
     def _before_forward(self, torch: Any, module: Any, inputs: Any, after: Any) -> None:
-        nn, gradients = torch.nn, torch.is_grad_enabled()
-        if isinstance(module, nn.TransformerEncoderLayer) and not module.training:
+        if not module.training and isinstance(module, torch.nn.TransformerEncoderLayer):
             return  # with a hook on it, it would leave its fused kernel
-        batched = gradients and inputs and not _is_vector(inputs[0])
-        size = values.batch_size(inputs) if batched else None
-        if self.enter("forward", Fact(Kind.FORWARD, gradients, size)):
-            self._end_of_forward = nn.Module.register_forward_hook(module, after, always_call=True)
+        gradients, size = torch.is_grad_enabled(), None
+        if gradients and inputs and not _is_vector(inputs[0]):
+            size = values.batch_size(inputs)
+        if self.enter("forward", _fact(Kind.FORWARD, gradients, size)):
+            self._module = module
+            torch_state.set_forward_hook(module, after)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if self._optimizers:
@@ -294,7 +302,7 @@ class Phases:
 
 def _update(optimizer: Any) -> Fact:
     try:  # by its first parameter, which is the same for an optimizer and for whatever wraps it
-        return Fact(Kind.UPDATE, source=id(optimizer.param_groups[0]["params"][0]))
+        return _fact(Kind.UPDATE, source=id(optimizer.param_groups[0]["params"][0]))
     except Exception:  # a wrapper that is not set up yet
         return Fact(Kind.UPDATE)
 

@@ -8,7 +8,7 @@ from typing import Any
 from otel_steptime.integrations.phases import phases
 from otel_steptime.integrations.trainer import TrainerSteps, missing_extra
 from otel_steptime.record.recorder import Recorder
-from otel_steptime.record.tape import Edge, Outcome
+from otel_steptime.record.tape import Edge
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -68,7 +68,7 @@ class StepTimeCallback(TrainerCallback):
         def as_eval(*args: Any, **kwargs: Any) -> Any:
             if self._saving:  # not yet, it turns out
                 self._saving = False
-                phases().leave(outcome=Outcome.DISCARDED)
+                phases().leave(happened=False)
             self._steps.evaluating = True
             try:
                 return evaluation_loop(*args, **kwargs)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from opentelemetry.context import Context, create_key
-from opentelemetry.trace import INVALID_SPAN, Span, SpanContext
+from opentelemetry.trace import Span, SpanContext
 
 from otel_steptime.record.context import SPAN_KEY, get_context, set_context
 from otel_steptime.record.device import Clock
@@ -94,7 +94,7 @@ class Recorder:
         """This moment, for a block that is yet to be entered and will begin here."""
         timer = self.device_timer
         mark = timer.begin() if timer else None
-        return Edge(self.clock(), mark, self.read_probes())
+        return self.clock(), mark, self.read_probes()
 
     def between_steps(self, now_ns: int) -> None:
         if len(self.tape) >= BATCH or now_ns >= self._flush_at_ns or self.flush_each_step:
@@ -112,9 +112,9 @@ class Recorder:
     def live_context(self) -> Context:
         """The current context, less a span of ours that has ended, as one may on another thread."""
         context, live = get_context(), self.innermost()
-        span = context.get(SPAN_KEY, INVALID_SPAN)
+        span = context.get(SPAN_KEY)
         if isinstance(span, Block) and isinstance(span, Span) and not span.is_recording():
-            span = live or INVALID_SPAN
+            span = live
         return Context({**context, SPAN_KEY: span, self.key: live})
 
     def end_open_sections(self) -> None:

@@ -20,8 +20,7 @@ class Remark(Section):
     """No section, but a place on the tape for a fact, or for notes on the step around it."""
 
     hidden = True
-    _becomes_current = False
-    _reads_probes = True  # a step may end here
+    reads_probes = True  # a step may end here
 
     def __init__(self, fact: Fact | None = None) -> None:
         super().__init__("remark")

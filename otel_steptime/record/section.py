@@ -57,8 +57,8 @@ class Section(LazySpan):
     _ranges: profiler.Ranges | None = None
     _cut_short = False  # something else ended it, so its own stop is no mistake
     _becomes_current = True
-    _reads_probes = False
-    _needs_stop = True  # whether it is up to the user to end it
+    reads_probes = False
+    needs_stop = True  # whether it is up to the user to end it
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class Section(LazySpan):
         if not self.plain or recorder.nvtx or profiling():
             context = self._prepare(recorder, context)
         timer = recorder.device_timer
-        if timer is not None and (timer.used or self.step is None):
+        if timer is not None and (timer.used or not (self.step or recorder.inferring)):
             self.began = timer.begin(self.step is not None, parent is None)
         set_context(context)
         self.start_ns = recorder.clock()
@@ -157,9 +157,9 @@ class Section(LazySpan):
             values.set_attributes(self.noted(), self._attributes)
         if (recorder.nvtx or profiling()) and not self.hidden:
             self._ranges = profiler.Ranges(self.name, nvtx=recorder.nvtx)
-        if self.pause or self._reads_probes:
+        if self.pause or self.reads_probes:
             self.readings_before = recorder.read_probes()
-        return context if self._becomes_current else self.outer or Context()
+        return context if self._becomes_current and not self.hidden else self.outer or Context()
 
     def _conclude(self, outcome: Outcome, error: Exception | None) -> None:
         self.outcome, self.plain = outcome, False
@@ -216,8 +216,8 @@ class Section(LazySpan):
         finally:
             if inside is not None:
                 set_context(self.outer)
-        forgotten = [each for each in inside or () if each._needs_stop]
-        if forgotten and self._needs_stop and error is None and outcome is not _INTERRUPTED:
+        forgotten = [each for each in inside or () if each.needs_stop]
+        if forgotten and self.needs_stop and error is None and outcome is not _INTERRUPTED:
             warn(
                 f"the section {self.name!r} ended while {forgotten[-1].name!r} was still "
                 "running inside it: both end here. Stop the inner one first."

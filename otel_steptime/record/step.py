@@ -158,4 +158,4 @@ class OpenEndedStep(Step):
     """A step that begins on the chance that there is one. Cut off unconfirmed, it was none."""
 
     confirmed = False
-    _needs_stop = False
+    needs_stop = False

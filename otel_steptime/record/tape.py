@@ -54,12 +54,8 @@ class Fact(NamedTuple):
     ran_out: bool = False  # the pass ended because the loader was empty
 
 
-class Edge(NamedTuple):
-    """A moment at which a block begins or ends."""
-
-    ns: int
-    mark: Mark | None
-    readings: list[int] | None
+# A moment at which a block begins or ends: the clock, the device's mark and the probes' readings.
+Edge = tuple[int, "Mark | None", "list[int] | None"]
 
 
 class StatedStep(NamedTuple):
