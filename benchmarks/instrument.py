@@ -3,10 +3,12 @@
 Timed and untimed steps alternate in one process, and the medians of their CPU times are compared:
 of whole steps, and of the part outside PyTorch's own forward, backward and update, which is far
 less noisy.
+The first release is measured in the same way, in processes that take turns with ours.
 TraceML cannot be undone, so it gets a process of its own, with its untimed steps first.
 """
 
 import contextlib
+import gc
 import math
 import socketserver
 import statistics
@@ -17,6 +19,7 @@ import threading
 import time
 from pathlib import Path
 
+import released
 import torch
 from torch import nn
 
@@ -61,19 +64,22 @@ def job(name):
     model.forward = worked(model.forward)
     optimizer = SGD(model.parameters(), {})
 
+    def step():
+        model(batch).sum().backward()
+        optimizer.step()
+
     def steps(count, around=contextlib.nullcontext):
         """The quickest step, and the mean time of a step outside PyTorch's work."""
         whole, outside = [], []
         for _ in range(count):
             inside[0], began = 0.0, time.process_time()
             with around():
-                model(batch).sum().backward()
-                optimizer.step()
+                step()
             whole.append(time.process_time() - began)
             outside.append(whole[-1] - inside[0])
         return min(whole[2:]), statistics.fmean(outside[2:])  # the first searches for optimizers
 
-    return model, steps
+    return model, step, steps
 
 
 def show(label, pairs):
@@ -102,23 +108,60 @@ def measure_traceml():
         server.shutdown()
 
 
-if sys.argv[1:]:
+def alternate(name):
+    st.setup(print_summary=False)
+    *_, steps = job(name)
+    pairs = []
+    for _ in range(100):
+        plain = steps(5)
+        with st.instrument():
+            pairs.append((plain, steps(5)))
+    return pairs
+
+
+def added_us():
+    """All the CPU time that a long run adds outside PyTorch's work, the last fold too."""
+    _, step, _ = job("10")
+    loader = torch.utils.data.DataLoader(range(2000), collate_fn=len)
+
+    def outside():
+        inside[0], began = 0.0, time.process_time()
+        for _ in loader:
+            step()
+        st.shutdown()
+        return (time.process_time() - began - inside[0]) / len(loader) * 1e6
+
+    plain = outside()
+    st.setup(print_summary=False)
+    gc.collect()
+    with st.instrument():
+        return outside() - plain
+
+
+def beside_the_release():
+    def child(env):
+        return float(subprocess.check_output([sys.executable, __file__, "added"], env=env))
+
+    with released.environment() as old:
+        rounds = [(child(None), child(old)) for _ in range(5)]
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    print(f"added to a step of 10 modules: {ours:.0f} us, and by the first release {theirs:.0f} us")
+    print(f"  ours / released: {ours / theirs:.2f}")
+
+
+if sys.argv[1:] == ["added"]:
+    print(added_us())
+elif sys.argv[1:]:
     import traceml_ai
 
-    model, steps = job("1000")
+    model, _, steps = job("1000")
     plain = steps(100)
     traceml_ai.init(
         aggregator_host="127.0.0.1", aggregator_port=int(sys.argv[1]), on_missing_aggregator="raise"
     )
     show("TraceML, 1000", [(plain, steps(100, lambda: traceml_ai.trace_step(model)))])
 else:
-    st.setup(print_summary=False)
     for name in ("demo", "10", "1000"):
-        _, steps = job(name)
-        pairs = []
-        for _ in range(100):
-            plain = steps(5)
-            with st.instrument():
-                pairs.append((plain, steps(5)))
-        show(f"ours, {name}", pairs)
+        show(f"ours, {name}", alternate(name))
+    beside_the_release()
     measure_traceml()

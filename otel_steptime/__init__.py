@@ -27,29 +27,21 @@ if TYPE_CHECKING:
 del TYPE_CHECKING
 
 # A name is imported at its first use, so that a library which only may time pays nothing.
-_HOMES = {
-    "Hook": "sinks.hooks",
-    "MultiTimer": "integrations.timers",
-    "Run": "run",
-    "StepFigures": "sinks.hooks",
-    "Summary": "stats.model",
-    "SummaryProcessor": "stats.processor",
-    "Timer": "integrations.timers",
-    "compile_backend": "integrations.compile_log",
-    "count": "record.step",
-    "fastest": "integrations.cost_model",
-    "fetches": "record.loops",
-    "instrument": "integrations.auto",
-    "mark_step": "record.loops",
-    "section": "record.section",
-    "setup": "run",
-    "shutdown": "run",
-    "step": "record.step",
-    "step_info": "run",
-    "steps": "record.loops",
-    "summary": "run",
+_NAMES = {
+    "integrations.auto": "instrument",
+    "integrations.compile_log": "compile_backend",
+    "integrations.cost_model": "fastest",
+    "integrations.timers": "MultiTimer Timer",
+    "record.loops": "fetches mark_step steps",
+    "record.section": "section",
+    "record.step": "count step",
+    "run": "Run setup shutdown step_info summary",
+    "sinks.hooks": "Hook StepFigures",
+    "stats.model": "Summary",
+    "stats.processor": "SummaryProcessor",
 }
-__all__ = list(_HOMES)
+_HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:

@@ -6,13 +6,14 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from otel_steptime import stall
-from otel_steptime.diagnostics import OwnThread, describe, guard, warn
+from otel_steptime.diagnostics import OwnThread, describe, guard
 from otel_steptime.ending import Ending
 from otel_steptime.fold.finished import Sink
 from otel_steptime.fold.fold import Fold, TapeReader
@@ -28,14 +29,10 @@ from otel_steptime.report import stderr, tables
 from otel_steptime.settings import Settings
 from otel_steptime.sinks import otlp
 from otel_steptime.sinks.debug_log import DebugLog
-from otel_steptime.sinks.destinations import (
-    ExporterDestination,
-    ProviderDestination,
-    default_service_name,
-)
+from otel_steptime.sinks.destinations import Destination, default_service_name
 from otel_steptime.sinks.folder import RunFolder
 from otel_steptime.sinks.hooks import Hooks
-from otel_steptime.sinks.outbox import Batching, Destination, Outbox
+from otel_steptime.sinks.outbox import Batching, Outbox
 from otel_steptime.sinks.progress import Progress, StepInfo
 from otel_steptime.sinks.spans import SpanSink
 from otel_steptime.stats.model import Summary
@@ -56,7 +53,8 @@ class Engine:
         self.settings = settings
         self.notes: list[str] = []
         batching = otlp.batching() if otel_variables else Batching()
-        targets = self._targets() if otel_variables else []
+        replaced = not settings.endpoint and (settings.exporter or settings.tracer_provider)
+        targets = otlp.targets(settings.endpoint) if otel_variables and not replaced else []
         self.folder = RunFolder(Path(settings.run_dir)) if settings.run_dir else None
         service = describe(settings.service_name or _service_of(settings))
         self._group = Group(service, settings.run_id, alone=alone)
@@ -70,11 +68,8 @@ class Engine:
         self.spans.outboxes += [Outbox(each, batching) for each in self._destinations(targets)]
         self.processor = SummaryProcessor(settings.warmup_steps)
         self.processor.receipts = self.spans.receipt
-        self.progress, self.hooks, log = (
-            Progress(settings.log_every),
-            Hooks(settings.hooks),
-            DebugLog(),
-        )
+        self.progress, self.hooks = Progress(settings.log_every), Hooks(settings.hooks)
+        log = DebugLog()
         sinks: list[Sink] = [self.spans, self.processor, self.progress, log]
         if self.hooks.hooks:
             sinks.append(self.hooks)
@@ -107,27 +102,16 @@ class Engine:
     def ending_here(self) -> bool:
         return self._ender is threading.current_thread()
 
-    def _targets(self) -> list[otlp.Target]:
+    def _destinations(self, targets: list[otlp.Target]) -> list[Destination]:
         settings = self.settings
-        if settings.endpoint is None and (settings.exporter or settings.tracer_provider):
-            return []  # an argument beats the variables
-        try:
-            return otlp.targets(settings.endpoint)
-        except otlp.ForkedGrpcError as error:
-            warn(str(error))
-            return []
-
-    def _destinations(self, targets: list[otlp.Target]) -> Iterator[Destination]:
-        settings = self.settings
+        places: list[tuple[Any, str]] = [
+            *targets,
+            (settings.exporter, type(settings.exporter).__name__),
+            (settings.tracer_provider, "the tracer provider"),
+            (self.folder, "the run folder"),
+        ]
         common = (self.recorder.epoch_ns, lambda: self.identity)
-        for target in targets:
-            yield ExporterDestination(target.exporter, target.name, *common)
-        if settings.exporter is not None:
-            yield ExporterDestination(settings.exporter, type(settings.exporter).__name__, *common)
-        if settings.tracer_provider is not None:
-            yield ProviderDestination(settings.tracer_provider, *common)
-        if self.folder:
-            yield ExporterDestination(self.folder, "the run folder", *common)
+        return [Destination(name, place, *common) for place, name in places if place is not None]
 
     def begin(self) -> None:
         for probe in self.recorder.probes:
@@ -250,12 +234,9 @@ class Engine:
 
     def whereabouts(self) -> str:
         """Where the job is now, as the end of a sentence."""
-        for lineage in self._running()[-1:]:
-            step = stall.step_of(lineage)
-            return f" in {'/'.join(stall.path_of(lineage))}" + (
-                f", step {step.number}" if step else ""
-            )
-        return ""
+        lineage = (self._running() or [[]])[-1]
+        path, step = "/".join(stall.path_of(lineage)), stall.step_of(lineage)
+        return f" in {path}" * bool(path) + (f", step {step.number}" if step else "")
 
     def end(self, deadline: Callable[[], float]) -> None:
         """Once only. `deadline` is infinite until SIGTERM has come."""
@@ -282,15 +263,8 @@ class Engine:
         with self.reader.settled(max(0.0, wait_s), final=True):
             totals = self._totals(finished=True)
             began_ns = self._began_ns + self.recorder.epoch_ns
-            self._ending = ending = Ending(
-                self.settings,
-                self._group,
-                self.folder,
-                self.spans,
-                totals,
-                summarize(totals),
-                began_ns,
-            )
+            parts = self.settings, self._group, self.folder, self.spans
+            self._ending = ending = Ending(*parts, totals, summarize(totals), began_ns)
         self._upkeep()
         ending.carry_out(self.processor.calls, deadline)
         self.hooks.call("end", ending.summary)

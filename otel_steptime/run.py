@@ -162,13 +162,10 @@ def start_for_section() -> Recorder | None:
 def _is_timed() -> bool:
     """False in a DataLoader's worker, and in a spawned child that may yet turn out to be one."""
     main = sys.modules.get("__main__")
-    importing_main = sys.modules.get("__mp_main__", main) is not main and _in_main_import()
-    return not importing_main and not torch_state.in_dataloader_worker()
-
-
-def _in_main_import() -> bool:
+    spawned = sys.modules.get("__mp_main__", main)
     # `steptime run` and runpy swap __main__ too, but leave __mp_main__ its old name.
-    return bool(sys.modules["__mp_main__"].__name__ == "__mp_main__")
+    importing_main = spawned is not main and getattr(spawned, "__name__", "") == "__mp_main__"
+    return not importing_main and not torch_state.in_dataloader_worker()
 
 
 def _prepare(arguments: dict[str, Any]) -> Settings:

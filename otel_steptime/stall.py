@@ -75,8 +75,7 @@ class StallWatch:
             attributes.STALLED_IN: attributes.join_path(path_of(inside[-1])),
             attributes.STACKS: stacks,
         }
-        node = Node(Tree().root, "stall", "other", 0)
-        key = ("stall", step_id)
+        node, key = Node(Tree().root, "stall", "other", 0), ("stall", step_id)
         span = FinishedSection(node, step.start_ns, now - step.start_ns, key, notes=notes)
         return "\n".join([f"steptime: {headline}. Open sections:", *sections, stacks]), span
 

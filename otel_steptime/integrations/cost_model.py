@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Generic, Literal, ParamSpec, TypeVar
 
 from otel_steptime import attributes
@@ -39,31 +40,23 @@ def fastest(
         raise ValueError(f"keep must be from 1 to trials ({trials}), got {keep!r}")
     if not steady_cv >= 0 or not max_calls >= 0:
         raise ValueError(f"steady_cv and max_calls must be 0 or more, got {steady_cv}, {max_calls}")
-    return Fastest(baseline, candidate, name, trials, keep, steady_cv, max_calls)
+    functions = {"baseline": baseline, "candidate": candidate}
+    return Fastest(functions, name, trials, keep, steady_cv, max_calls)
 
 
+@dataclass(eq=False, repr=False)
 class Fastest(Generic[P, T]):
-    def __init__(
-        self,
-        baseline: Callable[P, T],
-        candidate: Callable[P, T],
-        name: str,
-        trials: int,
-        keep: int,
-        steady_cv: float,
-        max_calls: int,
-    ) -> None:
-        self.decision: Literal["baseline", "candidate"] | None = None
-        self.baseline_s: float | None = None
-        self.candidate_s: float | None = None
-        self._functions = {"baseline": baseline, "candidate": candidate}
-        self._name = name
-        self._trials = trials
-        self._keep = keep
-        self._steady_cv = steady_cv
-        self._max_calls = max_calls
-        self._calls = 0
-        self._times: list[float] = []
+    _functions: dict[str, Callable[P, T]]
+    _name: str
+    _trials: int
+    _keep: int
+    _steady_cv: float
+    _max_calls: int
+    _calls: int = 0
+    _times: list[float] = field(default_factory=list)
+    decision: Literal["baseline", "candidate"] | None = None
+    baseline_s: float | None = None
+    candidate_s: float | None = None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         if self.decision is not None or compiling() or not (process.recorder or process.start()):

@@ -28,11 +28,8 @@ class _Steps(TrainerSteps):
 
     def fetched(self, batch: Any) -> None:
         mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-        counts = (
-            {"tokens": mask.count_nonzero()}
-            if mask is not None and getattr(mask, "ndim", 0) == 2
-            else None
-        )
+        masked = mask is not None and getattr(mask, "ndim", 0) == 2
+        counts = {"tokens": mask.count_nonzero()} if mask is not None and masked else None
         (self.eval if self.eval.running else self.train).add_batch(batch, counts)
 
 

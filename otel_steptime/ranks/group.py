@@ -40,9 +40,8 @@ class Group:
         if place.world_size > 1:
             run_id = run_id or launch.run_id(self._ordinal)
         self._id_is_shared = run_id is not None
-        self.identity = Identity(
-            service, run_id or ids.new_run_id(), socket.gethostname(), **dataclasses.asdict(place)
-        )
+        run_id = run_id or ids.new_run_id()
+        self.identity = Identity(service, run_id, socket.gethostname(), **vars(place))
         self.searching = not alone
         self._store: Any = None
         self._prefix = f"steptime/{launch.attempt()}/{self._ordinal}/"

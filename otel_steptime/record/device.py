@@ -35,12 +35,3 @@ class Device(Protocol):
     def elapsed_ms(self, start: Any, end: Any) -> float: ...
 
     def synchronize(self) -> None: ...
-
-
-class Download(Protocol):
-    """A value on its way from the device."""
-
-    def poll(self, wait_s: float = 0.0) -> bool:
-        """Deliver the value if it has arrived, and say whether it has."""
-
-    def give_up(self) -> None: ...

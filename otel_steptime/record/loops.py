@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from otel_steptime.diagnostics import describe, warn
@@ -145,22 +146,14 @@ class Fetches(Generic[T]):
             del item  # the job may have freed the batch to make room for the next
 
 
+@dataclass(eq=False, repr=False)
 class Steps(Fetches[T]):
-    def __init__(
-        self,
-        iterable: Iterable[T],
-        name: str,
-        accumulate: int,
-        start: int | None,
-        pause: bool,
-        counts: Mapping[str, Any],
-    ) -> None:
-        super().__init__(iterable)
-        self._name = name
-        self._accumulate = accumulate
-        self._start = start
-        self._pause = pause
-        self._counts = counts
+    _iterable: Iterable[T]
+    _name: str
+    _accumulate: int
+    _start: int | None
+    _pause: bool
+    _counts: Mapping[str, Any]
 
     def __iter__(self) -> Iterator[T]:
         return iter(self._iterable) if compiling() or process.disabled else self._pass()

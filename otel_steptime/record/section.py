@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from threading import get_ident
-from types import TracebackType
 from typing import Any, TypeVar, cast
 
 from opentelemetry.context import Context
@@ -104,12 +103,7 @@ class Section(LazySpan):
         recorder.open[self] = True
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if compiling():
             return
         recorder = process.recorder

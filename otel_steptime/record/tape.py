@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from opentelemetry.context import Context
     from opentelemetry.trace import Link
 
-    from otel_steptime.record.device import Download
+    from otel_steptime.record.cuda import CudaDownload
     from otel_steptime.record.timeline import Mark
 
 MAX_EVENTS = 128  # the SDK's own limit
@@ -76,7 +76,7 @@ class Notes:
     links: tuple[Link, ...] = ()
     status: Status | None = None
     always_export = False
-    downloads: tuple[Download, ...] = ()  # values that are still on the device
+    downloads: tuple[CudaDownload, ...] = ()  # values that are still on the device
 
     counts: Mapping[str, float] = {}
     uncounted: frozenset[str] = frozenset()  # units whose amount is unknown

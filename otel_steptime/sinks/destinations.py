@@ -6,17 +6,15 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
-from opentelemetry.sdk.trace.export import SpanExporter
 
 from otel_steptime import attributes as names
 from otel_steptime.sinks import exporter_quirks
 from otel_steptime.sinks.spans import Parcel, SpanMaker
 from otel_steptime.stats.totals import Identity
-
-_NO_ANSWER = "it does not take them fast enough"
 
 
 def default_service_name() -> str:
@@ -28,12 +26,15 @@ def default_service_name() -> str:
     return str(named or (script if script[:1].isalnum() else "python"))
 
 
-class ExporterDestination:
+class Destination:
+    """Makes SDK spans for an exporter, or else through the user's provider."""
+
     def __init__(
-        self, exporter: SpanExporter, name: str, epoch_ns: int, identity: Callable[[], Identity]
+        self, name: str, target: Any, epoch_ns: int, identity: Callable[[], Identity]
     ) -> None:
         self.name = name
-        self._exporter = exporter
+        self._target = target
+        self._is_provider = hasattr(target, "get_tracer")
         self._epoch_ns = epoch_ns
         self._identity = identity
         self._collector = _Collector()
@@ -56,52 +57,32 @@ class ExporterDestination:
         resource = resource.merge(Resource({k: v for k, v in ours.items() if v is not None}))
         provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         provider.add_span_processor(self._collector)
-        self._maker = SpanMaker(provider, self._epoch_ns, self._identity)
+        provider = self._target if self._is_provider else provider
+        self._maker = SpanMaker(provider, self._epoch_ns, identity)
 
     def send(self, parcels: list[Parcel]) -> tuple[int, int]:
+        """Returns how many spans were taken, and how many the sampler left out."""
         if self._made_for != self._identity():  # the process group has come up since
             self._renew()
         spans = self._collector.spans = []
-        for parcel in parcels:
-            self._maker.make(parcel)
-        unsampled = sum(parcel.size for parcel in parcels) - len(spans)
+        sampled = sum(self._maker.make(parcel) for parcel in parcels)
+        unsampled = sum(parcel.size for parcel in parcels) - sampled
         del self._reasons[1:]  # the first since the last success is the one to tell
-        taken = not spans or exporter_quirks.export_quietly(self._exporter, spans, self._reasons)
+        taken = not spans or exporter_quirks.export_quietly(self._target, spans, self._reasons)
         if taken:
             self._reasons.clear()
         self._collector.spans = []
-        sent = len(spans) * taken
         if not taken:  # the exporter's caught exceptions hold these in cycles, for a long time
             spans.clear()
             parcels.clear()
-        return sent, unsampled
+        return sampled * taken, unsampled
 
     def trouble(self) -> str:
-        return next(iter(self._reasons[:1]), _NO_ANSWER)
+        return next(iter(self._reasons[:1]), "it does not take them fast enough")
 
     def close(self) -> None:
-        self._exporter.shutdown()
-
-
-class ProviderDestination:
-    name = "the tracer provider"
-
-    def __init__(
-        self, provider: TracerProvider, epoch_ns: int, identity: Callable[[], Identity]
-    ) -> None:
-        self._provider = provider
-        self._maker = SpanMaker(provider, epoch_ns, identity)
-        exporter_quirks.keep_off_global_random()
-
-    def send(self, parcels: list[Parcel]) -> tuple[int, int]:
-        sampled = sum(self._maker.make(parcel) for parcel in parcels)
-        return sampled, sum(parcel.size for parcel in parcels) - sampled
-
-    def trouble(self) -> str:
-        return _NO_ANSWER
-
-    def close(self) -> None:
-        self._provider.force_flush()  # it is the user's to shut down
+        # A provider is the user's to shut down.
+        self._target.force_flush() if self._is_provider else self._target.shutdown()
 
 
 class _Collector(SpanProcessor):

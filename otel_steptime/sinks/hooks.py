@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from otel_steptime.attributes import join_path
 from otel_steptime.diagnostics import guard
 from otel_steptime.fold.finished import Batch
 from otel_steptime.record.tape import Outcome
-
-if TYPE_CHECKING:
-    from otel_steptime.stats.model import Summary
+from otel_steptime.stats.model import Summary
 
 
 @dataclass(frozen=True)
@@ -78,9 +76,6 @@ class Hooks:
             self._due.append(figures)
 
     def deliver(self) -> None:
-        while self._due:
-            try:
-                figures = self._due.popleft()
-            except IndexError:  # another thread's loop took it
-                return
-            self.call("after_step", figures)
+        with suppress(IndexError):  # another thread's loop may take one first
+            while self._due:
+                self.call("after_step", self._due.popleft())

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SpanExporter
 
+from otel_steptime.diagnostics import warn
 from otel_steptime.process import process
 from otel_steptime.settings import checked, variable, web_address
 from otel_steptime.sinks.outbox import Batching
@@ -17,12 +17,7 @@ from otel_steptime.sinks.outbox import Batching
 _TRACES_PATH = "/v1/traces"
 
 
-class ForkedGrpcError(RuntimeError):
-    pass
-
-
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     exporter: SpanExporter
     name: str
 
@@ -64,14 +59,15 @@ def targets(endpoint: str | None) -> list[Target]:
     asked = asked if endpoint else variable("OTEL_TRACES_EXPORTER") or asked
     allowed = ("none", "otlp", "console", "otlp_proto_http", "otlp_proto_grpc")
     kinds = [_choice("OTEL_TRACES_EXPORTER", kind.strip(), *allowed) for kind in asked.split(",")]
-    return [
+    found = [
         Target(ConsoleSpanExporter(), "the console") if kind == "console" else _otlp(endpoint, kind)
         for kind in dict.fromkeys(kinds)
         if kind != "none"
     ]
+    return list(filter(None, found))
 
 
-def _otlp(endpoint: str | None, kind: str) -> Target:
+def _otlp(endpoint: str | None, kind: str) -> Target | None:
     name, address = _otlp_variable("ENDPOINT")
     if kind == "otlp":
         kind = _choice(*_otlp_variable("PROTOCOL"), "http/protobuf", "grpc")
@@ -109,12 +105,13 @@ def _trusting(certificate: str) -> Any:
     return Session()
 
 
-def _grpc(url: str, from_variable: str | None) -> Target:
+def _grpc(url: str, from_variable: str | None) -> Target | None:
     if process.grpc_pid not in (None, os.getpid()):
-        raise ForkedGrpcError(
+        warn(
             "gRPC cannot be used in a forked process, so its spans are not exported. "
             "Set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf."
         )
+        return None
     process.grpc_pid = os.getpid()
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 

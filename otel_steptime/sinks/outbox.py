@@ -11,32 +11,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 from otel_steptime.diagnostics import OwnThread, guard, warn
 from otel_steptime.stats.totals import Export
 
-
-class Parcel(Protocol):
-    @property
-    def size(self) -> int:
-        """How many spans it will be."""
-
-    @property
-    def counted(self) -> bool:
-        """False of a notice, which is no section and goes out at once."""
-
-
-class Destination(Protocol):
-    name: str
-
-    def send(self, parcels: list[Any]) -> tuple[int, int]:
-        """Returns how many spans were taken, and how many the sampler left out."""
-
-    def trouble(self) -> str:
-        """What went wrong last, as a warning's words."""
-
-    def close(self) -> None: ...
+if TYPE_CHECKING:
+    from otel_steptime.sinks.destinations import Destination
+    from otel_steptime.sinks.spans import Parcel
 
 
 @dataclass(frozen=True)

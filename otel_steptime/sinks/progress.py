@@ -88,6 +88,5 @@ class Progress:
                     self.lines.append(f"{info}" if loop == "train" else f"{loop} {info}")
 
     def since_last(self, loop: str | None, reader: str) -> StepInfo:
-        return (
-            self._readers.setdefault(reader, defaultdict(Window)).pop(loop or "", Window()).info()
-        )
+        windows = self._readers.setdefault(reader, defaultdict(Window))
+        return windows.pop(loop or "", Window()).info()

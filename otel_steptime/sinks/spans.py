@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions
 from typing import Any, NamedTuple
 
 from opentelemetry.context import Context
@@ -45,7 +45,7 @@ class Parcel(NamedTuple):
     link: SpanContext | None = None  # to the section around its root
     slow: bool = False
     receipt: Receipt | None = None
-    counted: bool = True
+    counted: bool = True  # false of a notice, which is no section and goes out at once
 
     @property
     def size(self) -> int:
@@ -157,8 +157,9 @@ class SpanSink:
 
 
 class SpanMaker:
-    def __init__(self, provider: TracerProvider, epoch_ns: int, identity: Callable[[], Identity]):
-        self._tracer = provider.get_tracer("otel_steptime", _own_version())
+    def __init__(self, provider: TracerProvider, epoch_ns: int, identity: Identity):
+        version = next((each.version for each in distributions(name="otel-steptime")), None)
+        self._tracer = provider.get_tracer("otel_steptime", version)
         if isinstance(self._tracer, Tracer):
             self._tracer.id_generator = preset_ids  # ours alone: the provider's is untouched
         self._epoch_ns = epoch_ns
@@ -192,7 +193,7 @@ class SpanMaker:
         return sampled
 
     def _start(self, section: FinishedSection, parent: Span | None, parcel: Parcel) -> Span:
-        notes, identity, trace = section.notes, self._identity(), parcel.trace
+        notes, identity, trace = section.notes, self._identity, parcel.trace
         name, links = notes.name or section.node.name, list(notes.links)
         values = _attributes(section, identity)
         around = get_current_span(section.outer or Context())
@@ -271,10 +272,3 @@ def _remember(latest: dict[Hashable, Any], key: Hashable, value: object) -> None
     if len(latest) > 2 * _REMEMBERED:
         for old in list(latest)[:_REMEMBERED]:
             latest.pop(old, None)
-
-
-def _own_version() -> str | None:
-    try:
-        return version("otel-steptime")
-    except PackageNotFoundError:
-        return None

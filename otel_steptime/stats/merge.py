@@ -28,7 +28,6 @@ class Merger:
     """Add the ranks in order. The first gives the report its name, history and notes."""
 
     def __init__(self) -> None:
-        self._first: Totals | None = None
         self._pooled = Totals()
         self._rows: dict[tuple[Path, str], Row] = {}
         self._loops: dict[str, _Loop] = {}
@@ -36,8 +35,12 @@ class Merger:
         self._unfinished: list[int] = []
 
     def add(self, totals: Totals) -> None:
+        if not self._hosts:
+            self._notes = totals.notes
+            self._pooled = dataclasses.replace(
+                totals, outside_ns=0, fallbacks={}, export=None, finished=True
+            )
         pooled, rank = self._pooled, totals.identity.rank
-        self._first = self._first or totals
         self._hosts[rank] = totals.identity.host
         self._unfinished += [] if totals.finished else [rank]
         pooled.wall_ns = max(pooled.wall_ns, totals.wall_ns)
@@ -55,33 +58,22 @@ class Merger:
             self._loops[loop.name].add(rank, loop)
 
     def summary(self) -> model.Summary:
-        first, pooled = self._first, self._pooled
-        assert first is not None
-        world = first.identity.world_size
+        pooled, world = self._pooled, self._pooled.identity.world_size
         missing = tuple(rank for rank in range(world) if rank not in self._hosts)
-        notes = list(first.notes)
+        notes = list(self._notes)
         if missing:
             notes.append(f"No report from {_ranks(missing)}: the figures cover the others only.")
         if self._unfinished:
             notes.append(
                 f"Only a snapshot from {_ranks(tuple(self._unfinished))}, which had not ended."
             )
-        pooled = dataclasses.replace(
-            first,
-            wall_ns=pooled.wall_ns,
-            outside_ns=pooled.outside_ns,
-            fallbacks=pooled.fallbacks,
-            export=pooled.export,
-            rows=list(self._rows.values()),
-            loops=[loop.totals() for loop in self._loops.values()],
-            notes=notes,
-            finished=True,
-        )
+        pooled.rows, pooled.notes = list(self._rows.values()), notes
+        pooled.loops = [loop.totals() for loop in self._loops.values()]
         summary = summarize(pooled)
         main = main_loop(pooled.loops)
         steps = self._loops[main.name].steps if main else {}
         stragglers = find_straggler(main, steps, self._hosts) if main else ()
-        share = min(1.0, (first.data_parallel_size or world) / world)
+        share = min(1.0, (pooled.data_parallel_size or world) / world)
         return dataclasses.replace(
             summary,
             run=dataclasses.replace(summary.run, missing_ranks=missing),

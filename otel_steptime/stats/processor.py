@@ -96,13 +96,11 @@ class SummaryProcessor(SpanProcessor):
             row.times.pending.append(duration_ns)
             if spill:
                 row.overlap_ns += spill
-            if device is None:
-                pass
-            elif device.device_ns is not None:
+            if device is not None and device.device_ns is not None:
                 row.device_ns += device.device_ns
                 row.starved_ns += device.device_ns * device.starved
                 row.host_ns = (row.host_ns or 0) + (device.host_ns or 0)
-            elif device.fallback:
+            elif device is not None and device.fallback:
                 self._fallbacks[device.fallback] += 1
             if notes is not NO_NOTES:
                 row.errors += notes.failed

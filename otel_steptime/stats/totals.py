@@ -5,7 +5,7 @@ Times are nanoseconds. A path in a loop is relative to its step.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 from otel_steptime.stats.distribution import Distribution
 
@@ -136,13 +136,9 @@ class Export:
     destination: str | None = None
 
     def plus(self, other: Export, times: int = 1) -> Export:
-        return Export(
-            self.sent + times * other.sent,
-            self.dropped + times * other.dropped,
-            self.not_traced + times * other.not_traced,
-            self.pending + times * other.pending,
-            self.destination or other.destination,
-        )
+        pairs = zip(astuple(self)[:4], astuple(other)[:4], strict=True)
+        sent, dropped, not_traced, pending = (mine + times * theirs for mine, theirs in pairs)
+        return Export(sent, dropped, not_traced, pending, self.destination or other.destination)
 
 
 @dataclass(slots=True, frozen=True)

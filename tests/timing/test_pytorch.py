@@ -100,3 +100,16 @@ def test_sections_show_in_the_profiler_only_while_it_records(run):
 
 def test_a_cuda_build_can_tell_which_devices_have_a_context():
     assert hasattr(torch._C, "_cuda_hasPrimaryContext") == torch.backends.cuda.is_built()
+
+
+def test_our_forward_hook_acts_as_a_registered_one_and_leaves_no_trace():
+    calls, module = [], torch.nn.Linear(2, 2)
+    before = copy.deepcopy({name: value for name, value in vars(module).items() if "hook" in name})
+    torch_state.set_forward_hook(module, lambda *_: calls.append("ours"))
+    module(torch.ones(2))
+    with pytest.raises(RuntimeError):
+        module(torch.ones(3))
+    torch_state.set_forward_hook(module, None)
+    module(torch.ones(2))
+    assert calls == ["ours", "ours"]
+    assert {name: vars(module)[name] for name in before} == before

@@ -14,7 +14,7 @@ from opentelemetry import trace
 from opentelemetry.trace import StatusCode
 
 import otel_steptime as st
-from tests.support import rows, spend, totals
+from tests.support import python, rows, spend, totals
 
 
 def test_a_section_is_the_current_span_and_gives_its_ids_to_the_exported_one(run):
@@ -245,3 +245,18 @@ def test_neither_yielded_items_nor_sections_stopped_elsewhere_are_kept_alive(sta
         thread.join()
     st.summary()
     assert first() is None
+
+
+@pytest.mark.parametrize("runtime", ["", "contextvars_context"])
+def test_a_section_is_current_with_the_default_runtime_context_or_a_named_one(runtime):
+    code = """if True:
+        import otel_steptime as st
+        from opentelemetry import context, trace
+        from otel_steptime.record.context import set_context
+        with st.section("outer") as outer:
+            assert trace.get_current_span() is outer
+        assert trace.get_current_span() is trace.INVALID_SPAN
+        print(set_context is context.attach)
+    """
+    out, _ = python("-c", code, env={"OTEL_PYTHON_CONTEXT": runtime} if runtime else {})
+    assert out.split() == [str(bool(runtime))]
