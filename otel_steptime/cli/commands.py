@@ -58,7 +58,7 @@ def compare(args: Namespace) -> int:
     style = text.Style.of(sys.stdout)
     for label, path in (("A", args.a), ("B", args.b)):
         print(style.text(f"{label}: {path}").plain)
-    print(text.show(text.layout(result.blocks, style), style))
+    print(text.show(text.layout(result.panels, style), style))
     return 1 if result.regressions else 0
 
 

@@ -21,12 +21,12 @@ class DeviceWait:
     def release(self, blocks: list[Block], wait_s: float, *, give_up: bool) -> list[Block]:
         """Those held and `blocks`, in order, up to the first that the device has not reached."""
         held, ready = self.held, []
-        if not held and not any([b.ended or (not b.plain and b.notes) for b in blocks]):  # noqa: C419
+        if not held and not any([b.end_mark or (not b.plain and b.notes) for b in blocks]):  # noqa: C419
             return blocks
         held.extend(blocks)
         while held:
             block = held[0]
-            pending = block.ended is not None and block.ended.event is not None
+            pending = block.end_mark is not None and block.end_mark.event is not None
             if pending or (block.notes is not None and block.notes.downloads):
                 downloads = block.notes.downloads if block.notes else ()
                 if give_up or len(held) > MAX_WAITING:
@@ -59,7 +59,7 @@ class DeviceClocks:
 
     def times(self, block: Block, end_ns: int, offset: int | None) -> tuple[int, int, DeviceTimes]:
         """A block's start and end: the device's where its marks were read, else the host's."""
-        start_ns, began, ended = block.start_ns, block.began, block.ended
+        start_ns, began, ended = block.start_ns, block.start_mark, block.end_mark
         assert ended is not None
         host_ns = end_ns - start_ns
         fallback = ended.fallback or (began and began.fallback)

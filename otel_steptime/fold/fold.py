@@ -118,12 +118,12 @@ class Fold:
         """`_finish`, cut down for the usual block: plain, and after its sibling. False if not."""
         trace, busy, node = above.trace, above.busy, self._node(block, above)
         start, end, device = block.start_ns, block.end_ns or 0, None
-        if block.ended is not None:
+        if block.end_mark is not None:
             start, end, device = self._clocks.times(block, end, self._offset(block, above))
         crowded = len(trace.inside) >= MAX_TRACE_SPANS or trace.ended or above.section is not None
         if crowded or (busy and start < busy[-1]):
             return False
-        fields = (
+        fields = (  # of a FinishedSection, in order
             node, start, end - start, block.serial, above.key, block.outer, trace.step, device,
             _DONE, False, 0, 0, NO_NOTES,
         )  # fmt: skip
@@ -152,9 +152,10 @@ class Fold:
             above, node, key, trace = own.above, own.node, own.key, own.trace  # type: ignore[assignment]
 
         start, end, device = block.start_ns, block.end_ns or 0, block.stated_times
-        if block.ended is not None:
+        if block.end_mark is not None:
             offset = own.offset if own else self._offset(block, above)
             start, end, device = self._clocks.times(block, end, offset)
+        # `spill` is how long its children ran outside it.
         busy_until, spill, outcome = end, 0, block.outcome
         if outcome is _DISCARDED:  # only its children's time stays, so that their level adds up
             busy_until = start + intervals.covered(own.busy if own else None)
@@ -188,7 +189,7 @@ class Fold:
 
     def _offset(self, block: Block, above: Tally) -> int | None:
         leads = above is self._top or (block.is_step and above.trace.step is None)
-        return self._clocks.offset(block.began, between_steps=leads)
+        return self._clocks.offset(block.start_mark, between_steps=leads)
 
     def _tally(self, block: Block) -> Tally:
         """Made when its first child is folded, with those of the blocks around it."""
@@ -203,7 +204,7 @@ class Fold:
         trace = OpenTrace(block, key) if parent is None or block.is_step else above.trace
         tally = block.tally = Tally(self._node(block, above), key, above, trace)
         tally.section, block.plain = block.finished, False
-        if block.began is not None:
+        if block.start_mark is not None:
             tally.offset = self._offset(block, above)
         return tally
 

@@ -133,10 +133,10 @@ class StepPlacer:
         self._readings = block.readings_after or self._readings
 
     def _before(self, block: Block) -> Edge:
-        return block.start_ns, block.began, self._readings
+        return block.start_ns, block.start_mark, self._readings
 
     def _after(self, block: Block) -> Edge:
-        return block.end_ns or 0, block.ended, self._readings
+        return block.end_ns or 0, block.end_mark, self._readings
 
     def _home(self, loop: str) -> object:
         """The section around a loop's open step. Without such a step, something that is none."""
@@ -152,7 +152,7 @@ class StepPlacer:
 
     def _begin(self, loop: str, beside: Block, edge: Edge) -> Block:
         step = self._open[loop] = _new_step(self._recorder.loops[loop].take(loop), beside)
-        step.start_ns, step.began, step.readings_before = edge
+        step.start_ns, step.start_mark, step.readings_before = edge
         if loop == "eval":
             self._adopt(step)
         return step
@@ -168,7 +168,7 @@ class StepPlacer:
         step = self._open.pop(loop, None)
         if step is None or step.step is None:
             return
-        end_ns, step.ended, step.readings_after = edge
+        end_ns, step.end_mark, step.readings_after = edge
         step.end_ns = max(end_ns, step.start_ns)
         if outcome is not Outcome.DONE:
             step.break_off(confirmed=outcome is Outcome.INTERRUPTED)

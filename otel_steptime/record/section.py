@@ -1,4 +1,8 @@
-"""The one timing primitive. An ended section goes on the tape, and fold/fold.py reads that."""
+"""The one timing primitive.
+
+An ended section goes on the tape. Every so often `recorder.flush` is called, which is
+`TapeReader.flush` in fold/fold.py.
+"""
 
 from __future__ import annotations
 
@@ -68,8 +72,10 @@ class Section(LazySpan):
     ) -> None:
         self.name = name  # `Block.__init__` is written out here, since a call would show
         self.category = category
-        self.outer = self.end_ns = self.began = self.ended = self.tally = self.finished = None
+        self.outer = self.end_ns = self.start_mark = self.end_mark = None
+        self.tally = self.finished = None
         self._entered = False
+        # A plain section takes the short way at its end. Steps and parents are never plain.
         self.plain = attributes is None and not pause
         if not self.plain:
             self._attributes, self.pause = attributes, bool(pause)
@@ -97,7 +103,7 @@ class Section(LazySpan):
             context = self._prepare(recorder, context)
         timer = recorder.device_timer
         if timer is not None and (timer.used or not (self.step or recorder.inferring)):
-            self.began = timer.begin(self.step is not None, parent is None)
+            self.start_mark = timer.begin(self.step is not None, parent is None)
         set_context(context)
         self.start_ns = recorder.clock()
         recorder.open[self] = True
@@ -127,7 +133,7 @@ class Section(LazySpan):
         timer = recorder.device_timer
         try:
             if timer is not None and timer.used:
-                self.ended = timer.end(self.began, now)
+                self.end_mark = timer.end(self.start_mark, now)
         except Exception:
             if outcome is _DONE and error is None:
                 raise  # a CUDA error is the job's, but must not hide its own exception

@@ -23,7 +23,7 @@ class Stopwatch(Section):
         if not self.is_recording():
             return (time.perf_counter_ns() - self._unrecorded_ns) / 1e9
         self.finish()
-        timer, began, ended = self._recorder.device_timer, self.began, self.ended
+        timer, began, ended = self._recorder.device_timer, self.start_mark, self.end_mark
         if timer is None or ended is None or ended.fallback:
             return ((self.end_ns or 0) - self.start_ns) / 1e9
         if ended.event is not None:

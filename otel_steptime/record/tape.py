@@ -111,7 +111,7 @@ class Block:
 
     __slots__ = (
         *("name", "category", "plain", "parent", "step", "outer", "serial", "thread"),
-        *("start_ns", "end_ns", "began", "ended", "tally", "finished", "__dict__"),
+        *("start_ns", "end_ns", "start_mark", "end_mark", "tally", "finished", "__dict__"),
     )
 
     step: StepId | None  # the step that it is, or that the job had marked around it
@@ -141,8 +141,8 @@ class Block:
         self.plain = True  # it has only what is in the slots, and no child
         self.outer: Context | None = None  # the OpenTelemetry context that it began in
         self.end_ns: int | None = None
-        self.began: Mark | None = None  # on the device
-        self.ended: Mark | None = None
+        self.start_mark: Mark | None = None  # on the device
+        self.end_mark: Mark | None = None
         self.tally: Any = None  # these two are the fold's own
         self.finished: Any = None
 
@@ -163,7 +163,7 @@ class Block:
             block = block.parent
 
     def begin_at(self, edge: Edge) -> None:
-        self.start_ns, self.began, self.readings_before = edge
+        self.start_ns, self.start_mark, self.readings_before = edge
 
     def break_off(self, *, confirmed: bool) -> None:
         """Of a step that did not reach its end. Unless `confirmed` or failed, it was no step."""

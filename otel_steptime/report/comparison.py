@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from otel_steptime.report.tables import Block, Line, Table
+from otel_steptime.report.tables import Line, Panel, Table
 from otel_steptime.stats.model import HistoryPoint, Loop, Summary
 from otel_steptime.stats.units import UNKNOWN, duration, rate
 
@@ -18,7 +18,7 @@ _NOISE = "within noise"
 
 @dataclass(frozen=True)
 class Comparison:
-    blocks: list[Block]
+    panels: list[Panel]
     regressions: list[str]
 
 
@@ -31,21 +31,21 @@ class _Figure:
 
 def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
     """None where A's main loop does not have steady steps in both."""
-    blocks, regressions, doubts = {}, [], []
+    panels, regressions, doubts = {}, [], []
     for name, before in a.loops.items():
         after = b.loops.get(name)
         if after is not None and before.step_s.mean and after.step_s.mean:
             table, worse, unsure = _loop(before, after, fail_above)
             counts = f"{before.steady_steps:,} and {after.steady_steps:,} steady steps"
-            blocks[name] = Block(f"Loop {name}", counts, [table])
+            panels[name] = Panel(f"Loop {name}", counts, [table])
             regressions += [f"{name} {figure}" for figure in worse]
             doubts += [f"{name} {figure}" for figure in unsure]
-    if not blocks or (a.run.main_loop and a.run.main_loop not in blocks):
+    if not panels or (a.run.main_loop and a.run.main_loop not in panels):
         return None
     notes = [
         f"Loop {name} does not have steady steps in both runs."
         for name in {**a.loops, **b.loops}
-        if name not in blocks
+        if name not in panels
     ]
     if a.run.timing != b.run.timing:
         notes.append(f"A was timed by {a.run.timing!r} and B by {b.run.timing!r}.")
@@ -55,7 +55,7 @@ def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
         notes.append(f"Worse by over {limit}, but too noisy to tell: {', '.join(doubts)}.")
     verdict = f"Regression above {limit}: {', '.join(regressions)}."
     notes.append(verdict if regressions else f"No regression above {limit}.")
-    return Comparison([*blocks.values(), Block(notes=notes)], regressions)
+    return Comparison([*panels.values(), Panel(notes=notes)], regressions)
 
 
 def _loop(before: Loop, after: Loop, fail_above: float) -> tuple[Table, list[str], list[str]]:

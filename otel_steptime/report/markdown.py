@@ -23,11 +23,11 @@ def render(summary: Summary) -> str:
     if summary.findings:
         items = (f"- **{_text(each.kind)}**: {_text(each.message)}" for each in summary.findings)
         parts += ["## Findings", "\n".join(items)]
-    for block in tables.blocks(summary):
-        if block.title:
-            parts += [f"## {_text(block.title)}", _text(block.subtitle)]
-        parts += map(_table, block.tables)
-        parts += map(_text, block.notes)
+    for panel in tables.panels(summary):
+        if panel.title:
+            parts += [f"## {_text(panel.title)}", _text(panel.subtitle)]
+        parts += map(_table, panel.tables)
+        parts += map(_text, panel.notes)
     parts += map(_text, filter(None, [tables.traces_line(summary)]))
     return "\n\n".join(parts)
 

@@ -45,7 +45,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Block:
+class Panel:
     title: str = ""
     subtitle: str = ""
     tables: Sequence[Table] = ()
@@ -71,17 +71,17 @@ def headline(summary: Summary) -> tuple[str, str]:
     return run.service or "run", ", ".join(facts)
 
 
-def blocks(summary: Summary) -> list[Block]:
+def panels(summary: Summary) -> list[Panel]:
     loops = list(summary.loops.items())
-    result = [_tree(summary)]
+    result = [_sections(summary)]
     result += [_loop(name, loop, summary) for name, loop in loops[:_MAX_LOOPS]]
     if len(loops) > _MAX_LOOPS:
-        result.append(Block(notes=[f"{len(loops) - _MAX_LOOPS:,} more loops are in the JSON."]))
+        result.append(Panel(notes=[f"{len(loops) - _MAX_LOOPS:,} more loops are in the JSON."]))
     if summary.ranks:
         result.append(_ranks(summary))
     result.append(_categories(summary))
     if notes := list(_notes(summary)):
-        result.append(Block(notes=notes))
+        result.append(Panel(notes=notes))
     return result
 
 
@@ -124,7 +124,7 @@ def _walk(
     return lines
 
 
-def _tree(summary: Summary) -> Block:
+def _sections(summary: Summary) -> Panel:
     run = summary.run
 
     def line(row: SectionRow) -> Line:
@@ -154,10 +154,10 @@ def _tree(summary: Summary) -> Block:
         notes.append("* The sections under it overlap in time, and may add up to more.")
     subtitle = f"summed over {len(summary.ranks):,} ranks" if summary.ranks else "whole run"
     table = Table(["Section", "Calls", "Total", "Median", "p95", "% total"], lines)
-    return Block("Sections", subtitle, [table], notes)
+    return Panel("Sections", subtitle, [table], notes)
 
 
-def _loop(name: str, loop: Loop, summary: Summary) -> Block:
+def _loop(name: str, loop: Loop, summary: Summary) -> Panel:
     left_out = {
         "warm-up": loop.warmup_steps,
         "failed": loop.failed_steps,
@@ -178,7 +178,7 @@ def _loop(name: str, loop: Loop, summary: Summary) -> Block:
     if overall and (name == summary.run.main_loop or not loop.steady_steps):
         notes.append(f"Overall (by wall time): {overall}.")
     tables = [_figures(loop), _split(loop)] if loop.steady_steps else []
-    return Block(f"Loop {name}", subtitle, [table for table in tables if table.lines], notes)
+    return Panel(f"Loop {name}", subtitle, [table for table in tables if table.lines], notes)
 
 
 def _figures(loop: Loop) -> Table:
@@ -216,7 +216,7 @@ def _split(loop: Loop) -> Table:
     return Table(["Steady step", "Mean", "Median", "% step"], lines)
 
 
-def _categories(summary: Summary) -> Block:
+def _categories(summary: Summary) -> Panel:
     rows = summary.categories
     lines = [
         Line(
@@ -237,10 +237,10 @@ def _categories(summary: Summary) -> Block:
         cells = ["", f"({len(hidden):,} more)", duration(spent), "", percent(share)]
         lines.append(Line(cells, share, minor=True))
     table = Table(["Category", "Name", "Time", "% category", "% total"], lines, labels=2)
-    return Block("Categories", "self time, largest first", [table])
+    return Panel("Categories", "self time, largest first", [table])
 
 
-def _ranks(summary: Summary) -> Block:
+def _ranks(summary: Summary) -> Panel:
     columns: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
     for row in summary.ranks:
         if row.step_s is not None:
@@ -256,7 +256,7 @@ def _ranks(summary: Summary) -> Block:
             Line([path, duration(low), str(fastest), middle, duration(high), str(slowest)])
         )
     table = Table(["Mean a step", "Fastest", "on rank", "Median", "Slowest", "on rank"], lines)
-    return Block("Ranks", f"steady steps of {summary.run.main_loop}", [table] if lines else [])
+    return Panel("Ranks", f"steady steps of {summary.run.main_loop}", [table] if lines else [])
 
 
 def _notes(summary: Summary) -> Iterator[str]:

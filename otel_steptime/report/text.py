@@ -68,7 +68,7 @@ def render(summary: Summary, style: Style = Style(), *, traces: bool = True) -> 
     name, facts = tables.headline(summary)
     title = Text.assemble(("steptime ", "bold cyan"), style.text(name, "bold"), "  ")
     parts: list[RenderableType] = [title + style.text(facts, "dim")]
-    parts += layout(tables.blocks(summary), style)
+    parts += layout(tables.panels(summary), style)
     if summary.findings:
         parts += ["", Text("Findings", "bold")]
         findings = Table.grid(padding=(0, 2))
@@ -100,19 +100,19 @@ def show(parts: Iterable[RenderableType], style: Style) -> str:
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def layout(blocks: Iterable[tables.Block], style: Style) -> Iterator[RenderableType]:
-    for block in blocks:
+def layout(panels: Iterable[tables.Panel], style: Style) -> Iterator[RenderableType]:
+    for panel in panels:
         yield ""
-        if block.title:
+        if panel.title:
             yield Text("  ").join(
-                [style.text(block.title, "bold"), style.text(block.subtitle, "dim")]
+                [style.text(panel.title, "bold"), style.text(panel.subtitle, "dim")]
             )
-        for index, table in enumerate(block.tables):
+        for index, table in enumerate(panel.tables):
             if index:
                 yield ""
             yield Padding(_table(table, style), (0, 0, 0, 2), expand=False)
-        for note in block.notes:
-            yield Padding(style.text(note), (0, 0, 0, 2 if block.title else 0), expand=False)
+        for note in panel.notes:
+            yield Padding(style.text(note), (0, 0, 0, 2 if panel.title else 0), expand=False)
 
 
 def _table(table: tables.Table, style: Style) -> Table:

@@ -1,6 +1,7 @@
 """The export: picks traces, and makes SDK spans of their sections with their own times and ids.
 
-Each destination has an outbox, whose thread calls `SpanMaker.make` and then the exporter.
+`SpanSink.take` queues a trace in each destination's outbox. That has a thread, which calls
+`SpanMaker.make`, collects the spans as the tracer ends them, and gives them to the exporter.
 """
 
 from __future__ import annotations

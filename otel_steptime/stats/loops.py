@@ -12,7 +12,15 @@ from otel_steptime.diagnostics import give_way
 from otel_steptime.fold.finished import FinishedStep
 from otel_steptime.fold.tree import Node
 from otel_steptime.record.tape import Outcome
-from otel_steptime.stats.totals import Block, LoopTotals, Part, Path, SlowStep, Stretch, Unit
+from otel_steptime.stats.totals import (
+    LoopTotals,
+    Part,
+    Path,
+    SlowStep,
+    Stretch,
+    TimelineEntry,
+    Unit,
+)
 
 MAX_STRETCHES = 256
 MAX_UNITS = 64
@@ -156,7 +164,7 @@ class LoopAccumulator:
         depth, start_ns = len(step.section.node.path), step.section.start_ns
         longest = sorted(step.inside, key=lambda each: -each.duration_ns)[:_MAX_BLOCKS]
         timeline = [
-            Block(each.node.path[depth:], each.start_ns - start_ns, each.duration_ns)
+            TimelineEntry(each.node.path[depth:], each.start_ns - start_ns, each.duration_ns)
             for each in sorted(longest, key=lambda each: (each.start_ns, len(each.node.path)))
             if each.outcome is not Outcome.DISCARDED
         ]

@@ -1,4 +1,8 @@
-"""The span processor that computes the summary. report/tables.py prints its rows."""
+"""The span processor that computes the summary.
+
+A run's sections arrive at `take`. At its end, ending.py prints `summarize`'s result, whose rows
+are laid out in report/tables.py.
+"""
 
 from __future__ import annotations
 
@@ -158,7 +162,7 @@ class SummaryProcessor(SpanProcessor):
 
 
 def summarize(totals: Totals) -> model.Summary:
-    sections, self_times = _tree(totals.rows)
+    sections, self_times = _section_rows(totals.rows)
     total_s = sum(row.total_s for row in sections if len(row.path) == 1)
     identity, compiles = totals.identity, totals.compiles
     main = main_loop(totals.loops)
@@ -190,7 +194,9 @@ def summarize(totals: Totals) -> model.Summary:
     )
 
 
-def _tree(rows: list[Row]) -> tuple[tuple[model.SectionRow, ...], dict[tuple[str, str], float]]:
+def _section_rows(
+    rows: list[Row],
+) -> tuple[tuple[model.SectionRow, ...], dict[tuple[str, str], float]]:
     """The tree's rows, and self time by category and name."""
     variants: defaultdict[Path, list[Row]] = defaultdict(list)  # a path may have two categories
     for row in rows:

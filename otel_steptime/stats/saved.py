@@ -26,7 +26,7 @@ SCHEMA: dict[type, str] = {
         steady_squares?""",
     t.Stretch: "first_step steps total_ns max_ns max_step parts",
     t.SlowStep: "number time_ns gc_ns parts timeline trace_id rank",
-    t.Block: "path start_ns duration_ns",
+    t.TimelineEntry: "path start_ns duration_ns",
     t.Compiles: "graphs operators total_ns late late_ns late_steps",
     t.Choice: "name decision baseline_s candidate_s",
     t.Export: "sent dropped not_traced pending destination",

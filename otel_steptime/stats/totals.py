@@ -61,7 +61,7 @@ class Stretch:
 
 
 @dataclass(slots=True)
-class Block:
+class TimelineEntry:
     """One section in a slow step's timeline."""
 
     path: Path
@@ -75,7 +75,7 @@ class SlowStep:
     time_ns: int
     gc_ns: int
     parts: list[tuple[Path, int]]
-    timeline: list[Block]
+    timeline: list[TimelineEntry]
     trace_id: str | None = None
     rank: int | None = None
 
