@@ -6,7 +6,7 @@ CACHE = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/otel-steptime
 
 export UV_SYSTEM_CERTS = 1
 
-.PHONY: help demo test test-servers test-gpu test-install test-lowest lint bench jaeger demo-jaeger
+.PHONY: help demo test test-servers test-gpu test-install test-lowest soak lint bench jaeger demo-jaeger
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -43,6 +43,9 @@ test-lowest: $(STAMP) ## run the tests on the lowest versions that pyproject.tom
 	$(BIN)/uv venv --quiet --allow-existing --python $(or $(LOWEST_PYTHON),3.10) $(CACHE)/lowest
 	$(BIN)/uv pip install --quiet --python $(CACHE)/lowest --resolution lowest-direct -e '.[test]'
 	$(CACHE)/lowest/bin/python -m pytest -q -n 2
+
+soak: $(STAMP) ## send 200 real jobs a random signal or fault each
+	$(BIN)/python -m tests.soak.rounds 200
 
 lint: $(STAMP) ## run ruff and mypy
 	$(BIN)/ruff check .

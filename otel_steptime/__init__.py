@@ -2,6 +2,8 @@
 
 from importlib import import_module as _import
 
+from otel_steptime.imports import own_imports as _own_imports
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from otel_steptime.integrations.auto import instrument as instrument
@@ -41,14 +43,19 @@ _NAMES = {
     "stats.processor": "SummaryProcessor",
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
+_FOR_LOOPS = "section step steps setup Timer fastest"
 __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(_import(f"{__name__}.{_HOMES[name]}"), name)
-    return value
+    # All that a loop may use, at once: by its next use the job may have no descriptors left.
+    with _own_imports():
+        for home in dict.fromkeys(_HOMES[each] for each in (*_FOR_LOOPS.split(), name)):
+            module = _import(f"{__name__}.{home}")
+            globals().update({each: getattr(module, each) for each in _NAMES[home].split()})
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

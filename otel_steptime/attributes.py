@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
+import math
 import re
 from collections.abc import Iterable
+from typing import Any
 
 # On every span.
 CATEGORY = "steptime.category"
@@ -41,6 +44,13 @@ STACKS = "steptime.stall.stacks"
 RANK = "steptime.rank"
 LOCAL_RANK = "steptime.local_rank"
 WORLD_SIZE = "steptime.world_size"
+
+
+def finite(value: Any) -> Any:
+    """NaN and the infinities as text. As numbers, they break Jaeger's search for the service."""
+    if isinstance(value, list | tuple):  # all of a list, since it may hold one type only
+        return tuple(map(json.dumps, value)) if any(finite(x) is not x for x in value) else value
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def join_path(names: Iterable[str]) -> str:

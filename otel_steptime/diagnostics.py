@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import logging
+import select
+import signal
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO
 
+from otel_steptime.interrupts import pass_on_interrupt
 from otel_steptime.process import is_on, process
 
 logger = logging.getLogger("otel_steptime")
@@ -20,7 +26,7 @@ class StrictError(RuntimeError):
 
 
 class OwnThread(threading.Thread):
-    """A thread of ours. It never keeps the process alive, and never calls CUDA."""
+    """A thread of ours. It never keeps the process alive, takes a signal or calls CUDA."""
 
     def __init__(
         self, job: str, target: Callable[[], object], hurried: threading.Event | None = None
@@ -29,6 +35,25 @@ class OwnThread(threading.Thread):
         super().__init__(name=f"steptime-{job}", target=target, daemon=True)
         self.hurried = hurried
         self.rest_at = 0.0
+
+    def start(self) -> None:
+        with signals_blocked():
+            super().start()
+
+
+@contextmanager
+def signals_blocked() -> Iterator[None]:
+    """Threads that start in its block leave all signals to the job's, which may `sigwait`."""
+    if not hasattr(signal, "pthread_sigmask"):  # Windows
+        yield
+        return
+    crashes = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - crashes)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def on_own_thread() -> bool:
@@ -54,12 +79,37 @@ def warn(message: str, *, key: object = None, cause: BaseException | None = None
     key = key or message
     if key in process.warned or len(process.warned) >= _MAX_WARNINGS:
         return
+    if not has_room(sys.stderr):
+        return
     process.warned.add(key)
     details = cause if logger.isEnabledFor(logging.DEBUG) else None
-    try:  # noqa: SIM105
+    with ignoring(Exception):  # logging reports a closed stderr by writing to it
         logger.warning("steptime: %s", message, exc_info=details)
-    except Exception:  # logging reports a closed stderr by writing to it
+
+
+def has_room(stream: IO[str], wait_s: float = 0.0) -> bool:
+    """False where a write would hold up the job, as to a full pipe."""
+    with ignoring(OSError, ValueError, AttributeError, TypeError):  # no descriptor behind it
+        poller = select.poll()
+        poller.register(stream, select.POLLOUT)
+        return bool(poller.poll(wait_s * 1000))
+    return True
+
+
+class ignoring:  # noqa: N801
+    """`contextlib.suppress`, but for what the job's signal handler raises."""
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
         pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, self._kinds):
+            return False
+        pass_on_interrupt(error)
+        return True
 
 
 class guard:  # noqa: N801
@@ -79,9 +129,10 @@ class guard:  # noqa: N801
         self.caught(error)
         return True
 
-    def caught(self, error: Exception) -> None:
+    def caught(self, error: BaseException) -> None:
         """For an `except` clause on a path where `with` would cost too much."""
-        if isinstance(error, StrictError) and not on_own_thread():
+        pass_on_interrupt(error)
+        if not isinstance(error, Exception) or (type(error) is StrictError and not on_own_thread()):
             raise error
         warn(
             f"{self._what} failed ({type(error).__name__}: {describe(error)}). The job goes on.",
@@ -94,5 +145,6 @@ def describe(value: object) -> str:
     """`str(value)` as valid Unicode, even where the value's `__str__` raises."""
     try:
         return str(value).encode("utf-8", "backslashreplace").decode()
-    except Exception:
+    except Exception as error:
+        pass_on_interrupt(error)
         return f"<{type(value).__name__}>"

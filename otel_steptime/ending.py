@@ -8,9 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from otel_steptime import console
 from otel_steptime.diagnostics import guard
+from otel_steptime.imports import own_imports
 from otel_steptime.ranks.group import Group
-from otel_steptime.report import stderr, tables
+from otel_steptime.report import tables
 from otel_steptime.settings import Settings
 from otel_steptime.sinks.folder import RunFolder
 from otel_steptime.sinks.spans import SpanSink
@@ -42,8 +44,8 @@ class Ending:
             self._merge(deadline)
         self._publish(done=False)
         if printing:  # before the flush, which is what may hang
-            with guard("printing the summary"):
-                stderr.print_summary(self.summary)
+            with guard("printing the summary"), own_imports():
+                console.print_summary(self.summary)
         self.spans.close(self.settings.exit_timeout, lambda: deadline() - _LAST_WORDS_S)
         self._settle_export(self.spans.export(ended_spans))
         self._publish(done=True)
@@ -94,4 +96,4 @@ class Ending:
             until_us = since_us + int(summary.run.wall_s * 1e6) + 2 * _LINK_MARGIN_US
             lines += tables.jaeger_links(summary, self.settings.ui_url, since_us, until_us)
         lines.append(tables.traces_line(summary) or "")
-        stderr.print_text("\n".join(map(tables.printable, lines)))
+        console.print_text("\n".join(map(tables.printable, lines)), wait=True)

@@ -8,12 +8,12 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
-from otel_steptime import stall
-from otel_steptime.diagnostics import OwnThread, describe, guard
+from otel_steptime import console, stall
+from otel_steptime.diagnostics import OwnThread, describe, guard, signals_blocked
 from otel_steptime.ending import Ending
 from otel_steptime.fold.finished import Sink
 from otel_steptime.fold.fold import Fold, TapeReader
@@ -25,20 +25,21 @@ from otel_steptime.record.device import Clock, Device
 from otel_steptime.record.device_timer import DeviceTimer
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.tape import Block
-from otel_steptime.report import stderr, tables
+from otel_steptime.report import tables
 from otel_steptime.settings import Settings
 from otel_steptime.sinks import otlp
 from otel_steptime.sinks.debug_log import DebugLog
 from otel_steptime.sinks.destinations import Destination, default_service_name
 from otel_steptime.sinks.folder import RunFolder
 from otel_steptime.sinks.hooks import Hooks
-from otel_steptime.sinks.outbox import Batching, Outbox
+from otel_steptime.sinks.outbox import Outbox
 from otel_steptime.sinks.progress import Progress, StepInfo
 from otel_steptime.sinks.spans import SpanSink
 from otel_steptime.stats.model import Summary
 from otel_steptime.stats.processor import SummaryProcessor, summarize
 from otel_steptime.stats.totals import Identity, Totals, main_loop
 
+_INTERRUPTED = "A signal handler raised while we were counting, so a few steps are left out."
 _DEVICE_WAIT_S = 5.0
 _TICK_S = 1.0
 _SNAPSHOT_S = 15.0
@@ -49,13 +50,13 @@ _EAGER_SEARCHES = 200  # steps that each look for a process group; after them, o
 class Engine:
     """A run's working parts. Users hold a `Run`, which has only the names that we promise."""
 
-    def __init__(self, settings: Settings, *, alone: bool, otel_variables: bool) -> None:
+    def __init__(self, settings: Settings, *, alone: bool) -> None:
         self.settings = settings
         self.notes: list[str] = []
-        batching = otlp.batching() if otel_variables else Batching()
-        replaced = not settings.endpoint and (settings.exporter or settings.tracer_provider)
-        targets = otlp.targets(settings.endpoint) if otel_variables and not replaced else []
         self.folder = RunFolder(Path(settings.run_dir)) if settings.run_dir else None
+        batching = otlp.batching()
+        replaced = not settings.endpoint and (settings.exporter or settings.tracer_provider)
+        targets = [] if replaced else otlp.targets(settings.endpoint)
         service = describe(settings.service_name or _service_of(settings))
         self._group = Group(service, settings.run_id, alone=alone)
 
@@ -103,15 +104,15 @@ class Engine:
         return self._ender is threading.current_thread()
 
     def _destinations(self, targets: list[otlp.Target]) -> list[Destination]:
-        settings = self.settings
-        places: list[tuple[Any, str]] = [
-            *targets,
-            (settings.exporter, type(settings.exporter).__name__),
-            (settings.tracer_provider, "the tracer provider"),
-            (self.folder, "the run folder"),
-        ]
-        common = (self.recorder.epoch_ns, lambda: self.identity)
-        return [Destination(name, place, *common) for place, name in places if place is not None]
+        settings, places = self.settings, list[otlp.Target | TracerProvider](targets)
+        if settings.exporter is not None:
+            places.append(otlp.Target(type(settings.exporter).__name__, settings.exporter))
+        if settings.tracer_provider is not None:
+            places.append(settings.tracer_provider)
+        if self.folder:
+            places.append(otlp.Target("the run folder", self.folder))
+        with signals_blocked():  # the SDK starts threads to find the resource
+            return [Destination(p, self.recorder.epoch_ns, lambda: self.identity) for p in places]
 
     def begin(self) -> None:
         for probe in self.recorder.probes:
@@ -138,8 +139,8 @@ class Engine:
             self._search_for_ranks()
         if due:
             self._next_second = now + 1
-            if process.sigterm:
-                process.sigterm.rearm()
+            if process.signals:
+                process.signals.rearm()
         if (timer := self.recorder.device_timer) and not timer.used and not self.stopped:
             timer.choose(step=True)
         self.hooks.deliver()
@@ -147,7 +148,7 @@ class Engine:
             while self.progress.lines:
                 line = self.progress.lines.popleft()
                 if self.identity.rank == 0:
-                    stderr.print_text(tables.printable(line))
+                    console.print_text(tables.printable(line))
 
     def _search_for_ranks(self) -> None:
         if self._group.search():
@@ -182,7 +183,7 @@ class Engine:
                 flushes = self.reader.flushes
                 if self._stall:
                     for text, span in self._stall.check(self._running()):
-                        stderr.print_text(text)
+                        console.print_text(text)
                         with self.reader.settled():
                             self.spans.send_notice(span)
                 # Often at first, for a job that is killed young.
@@ -212,7 +213,7 @@ class Engine:
         totals.export = self.spans.export(self.processor.calls)
         totals.data_parallel_size = self.settings.data_parallel_size
         totals.finished = finished
-        totals.notes = list(self.notes)
+        totals.notes = self.notes + [_INTERRUPTED] * self.reader.placer.lost_some
         if self.settings.timing in ("events", "sync") and totals.timing == "host":
             totals.notes.append(
                 f"timing={self.settings.timing!r} was asked for, but no section ran while the "
@@ -239,7 +240,7 @@ class Engine:
         return f" in {path}" * bool(path) + (f", step {step.number}" if step else "")
 
     def end(self, deadline: Callable[[], float]) -> None:
-        """Once only. `deadline` is infinite until SIGTERM has come."""
+        """Once only. `deadline` is infinite until a fatal signal has come."""
         with self._end_lock:
             if self.stopped:
                 return

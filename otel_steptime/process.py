@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from otel_steptime.record.recorder import Recorder
     from otel_steptime.run import Run
-    from otel_steptime.sigterm import SigtermGuard
+    from otel_steptime.signals import SignalWatch
 
 
 def is_on(variable: str) -> bool:
@@ -33,7 +33,7 @@ class Process:
         self.run_ordinals = itertools.count()  # ranks that call setup again do so together
         self.before_end: list[Callable[[], str | None]] = []  # each may give the summary a note
         self.inherited: list[object] = []  # a parent's runs, whose finalizers must not run here
-        self.sigterm: SigtermGuard | None = None
+        self.signals: SignalWatch | None = None
         self.hooked_pid: int | None = None  # the process that set the exit and fork handlers
         self.grpc_pid: int | None = None  # the process that first used gRPC
         self.modules_at_collection = 0

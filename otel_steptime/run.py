@@ -13,6 +13,8 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from otel_steptime import diagnostics, torch_state
+from otel_steptime.imports import own_imports
+from otel_steptime.otel_variables import only_supported
 from otel_steptime.process import disabled_by_environment, process
 from otel_steptime.settings import (
     Settings,
@@ -46,12 +48,15 @@ class Run:
         """This run's snapshot, also after another has begun."""
         if self._engine:
             return self._engine.summary()
-        from otel_steptime.stats.processor import summarize
-        from otel_steptime.stats.totals import Export, Totals
+        with own_imports(), only_supported(quiet=True):
+            from otel_steptime.stats.processor import summarize
+            from otel_steptime.stats.totals import Export, Totals
 
         return summarize(Totals(export=Export(), finished=True))
 
     def shutdown(self) -> None:
+        if process.signals is not None:
+            process.signals.report_if_signalled()
         self._end()
         error, process.strict_error = process.strict_error, None
         if error:
@@ -66,15 +71,16 @@ class Run:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._end() if error else self.shutdown()
 
-    def _begin(self, *, otel_variables: bool = True) -> None:
-        from otel_steptime.engine import Engine
-
+    def _begin(self) -> None:
         settings, self._settings = self._settings, None
         assert settings is not None
         process.warned.clear()
         process.strict_error = None
-        engine = self._engine = Engine(settings, alone=self._alone, otel_variables=otel_variables)
-        _hook_into_process(settings)
+        with own_imports(), only_supported():
+            from otel_steptime.engine import Engine
+
+            engine = self._engine = Engine(settings, alone=self._alone)
+            _hook_into_process(settings)
         engine.begin()
         process.recorder = engine.recorder
         engine.hooks.call("begin")
@@ -85,19 +91,18 @@ class Run:
             return
         try:
             if process.recorder is self._engine.recorder:
-                if _deadline() < math.inf:
+                if received := process.signals and process.signals.received:
                     with diagnostics.guard("ending the run"):
-                        self._engine.notes.append(
-                            f"Stopped by SIGTERM{self._engine.whereabouts()}."
-                        )
+                        where = self._engine.whereabouts()
+                        self._engine.notes.append(f"Stopped by {received.name}{where}.")
                 for callback in process.before_end:
                     with diagnostics.guard("ending the run"):
                         self._engine.notes += filter(None, [callback()])
                 process.recorder = None
             self._engine.end(_deadline)
         finally:
-            if process.sigterm is not None and self is process.run:
-                process.sigterm.disarm()
+            if process.signals is not None and self is process.run:
+                process.signals.disarm()
 
 
 @takes(Settings)
@@ -150,12 +155,12 @@ def start_for_section() -> Recorder | None:
                 process.run = Run(_prepare({}))
         if process.run and process.run._settings:
             fallback = dataclasses.replace(process.run._settings, run_dir=None)
-            with diagnostics.guard("setting up the export"):
+            with diagnostics.guard("starting the timer"):
                 process.run._begin()
-            if process.run._engine is None:  # the summary needs neither
+            if process.run._engine is None:  # all else can do without the run folder
                 process.run = Run(fallback, alone=process.run._alone)
                 with diagnostics.guard("starting the timer"):
-                    process.run._begin(otel_variables=False)
+                    process.run._begin()
     return process.recorder
 
 
@@ -190,12 +195,12 @@ def _hook_into_process(settings: Settings) -> None:
 
         Finalize(None, shutdown, exitpriority=100)  # a forked worker skips atexit
     process.hooked_pid = os.getpid()
-    if settings.handle_signals:
-        with diagnostics.guard("watching for SIGTERM"):
-            from otel_steptime.sigterm import SigtermGuard
+    if settings.handle_signals and os.name == "posix":
+        with diagnostics.guard("watching for signals"):
+            from otel_steptime.signals import SignalWatch
 
-            process.sigterm = process.sigterm or SigtermGuard(_on_sigterm, _is_counting)
-            process.sigterm.arm(settings.exit_timeout)
+            process.signals = process.signals or SignalWatch(_on_signal, _is_counting)
+            process.signals.arm(settings.exit_timeout)
 
 
 def at_exit() -> None:
@@ -207,14 +212,14 @@ def at_exit() -> None:
             exec("raise KeyboardInterrupt")
 
 
-def _on_sigterm() -> None:
+def _on_signal() -> None:
     if process.run is not None:
         process.run._end()
 
 
 def _deadline() -> float:
-    """Asked again and again, since SIGTERM may come while the run is ending already."""
-    return (process.sigterm.deadline if process.sigterm else None) or math.inf
+    """Asked again and again, since a signal may come while the run is ending already."""
+    return (process.signals.deadline() if process.signals else None) or math.inf
 
 
 def _is_counting() -> bool:
@@ -223,21 +228,21 @@ def _is_counting() -> bool:
 
 
 def _rearm() -> None:
-    if process.sigterm is not None:
-        process.sigterm.rearm()
+    if process.signals is not None:
+        process.signals.rearm()
 
 
 def _before_fork() -> None:
-    if process.sigterm is not None:
-        process.sigterm.step_aside()  # or a signal to the newborn child would land in our pipe
+    if process.signals is not None:
+        process.signals.step_aside()  # the child has no thread to see a signal
 
 
 def _in_child() -> None:
     """The parent's run is left alone. The child's first section starts one of its own."""
     process.lock = threading.RLock()
     process.recorder = None
-    if process.sigterm is not None:
-        process.sigterm.forget()
+    if process.signals is not None:
+        process.signals.after_fork()
     engine = current_engine()
     if process.run is not None and engine is not None:
         process.inherited.append(engine)

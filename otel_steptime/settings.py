@@ -164,7 +164,7 @@ class Settings:
     exit_timeout: float = _setting(
         2.5, _seconds, "seconds, 0 or more", "seconds to wait for a collector at exit"
     )
-    handle_signals: bool = _setting(True, *_FLAG, "report before SIGTERM ends the job")
+    handle_signals: bool = _setting(True, *_FLAG, "report before SIGTERM or SIGHUP ends the job")
     nvtx: bool = _setting(False, *_FLAG, "show sections as NVTX ranges")
     log_every: int | None = _setting(None, *_POSITIVE, "print a log line every this many steps")
     hooks: Iterable[Any] = _setting((), _hooks, "a list of Hook instances")
@@ -198,7 +198,12 @@ def checked(label: str, value: object, parse: Callable[[Any], T], allowed: str) 
     try:
         return parse(value)
     except (ValueError, TypeError, KeyError, AttributeError):
-        raise ValueError(f"{label} must be {allowed}, got {value!r}") from None
+        got = f", got {value!r}" * (parse is not web_address)  # it may hold a password
+        raise ValueError(f"{label} must be {allowed}{got}") from None
+
+
+def checked_address(label: str, value: str) -> str:
+    return checked(label, value, web_address, "an address such as http://host:4318")
 
 
 def variable(name: str) -> str | None:

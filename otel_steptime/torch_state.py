@@ -6,6 +6,7 @@ The only private names of PyTorch that the package uses are here, and each has a
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from sys import modules
 from typing import Any
@@ -93,9 +94,18 @@ def hook_table(handle: Any) -> dict[int, Any]:
 def set_forward_hook(module: Any, hook: Callable[..., None] | None) -> None:
     """`register_forward_hook(always_call=True)`, and with None its removal."""
     # Private: the public way builds a handle for each forward pass, at the cost of a whole phase.
+    hooks, always = module._forward_hooks, module._forward_hooks_always_called
     if hook is None:
-        module._forward_hooks.pop(_HOOK_KEY, None)
-        module._forward_hooks_always_called.pop(_HOOK_KEY, None)
-    else:
-        module._forward_hooks[_HOOK_KEY] = hook
-        module._forward_hooks_always_called[_HOOK_KEY] = True
+        hooks.pop(_HOOK_KEY, None)
+        always.pop(_HOOK_KEY, None)
+        return
+    if "__reduce_ex__" not in hooks.__dict__:
+        for table in (hooks, always):  # `pickle` and `copy` ask the instance
+            table.__reduce_ex__ = functools.partial(_without_our_hook, weakref.ref(table))
+    hooks[_HOOK_KEY], always[_HOOK_KEY] = hook, True
+
+
+def _without_our_hook(table: Callable[[], Any], protocol: int) -> tuple[Any, ...]:
+    """A model may be saved or copied in its own forward pass, or by another thread."""
+    items = [item for item in list(table().items()) if item[0] != _HOOK_KEY]
+    return type(table()), (), None, None, iter(items)

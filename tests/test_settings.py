@@ -36,11 +36,6 @@ def test_a_wrong_argument_is_named_with_what_is_allowed(name, value, allowed):
         "STEPTIME_PRINT_SUMMARY=maybe",
         "STEPTIME_LOG_LEVEL=loud",
         "STEPTIME_DISABLED=sure",
-        "OTEL_EXPORTER_OTLP_ENDPOINT=http://a b",
-        "OTEL_EXPORTER_OTLP_PROTOCOL=http/json",
-        "OTEL_EXPORTER_OTLP_CERTIFICATE=/no/such.pem",
-        "OTEL_EXPORTER_OTLP_TIMEOUT=soon",
-        "OTEL_BSP_MAX_QUEUE_SIZE=0",
     ],
 )
 def test_a_wrong_variable_is_named(monkeypatch, http, setting):
@@ -49,6 +44,17 @@ def test_a_wrong_variable_is_named(monkeypatch, http, setting):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=f"^{name} must be"):
         st.setup()
+
+
+@pytest.mark.parametrize("setting", ["ENDPOINT=http://a b", "CERTIFICATE=/no/such.pem"])
+def test_an_export_that_cannot_work_gets_a_warning(monkeypatch, start, http, warnings_, setting):
+    name, value = f"OTEL_EXPORTER_OTLP_{setting}".split("=")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", http.env["OTEL_EXPORTER_OTLP_ENDPOINT"])
+    monkeypatch.setenv(name, value)
+    spend(start(exporter=None).clock, "a", 1)
+    st.shutdown()
+    (warning,) = warnings_()
+    assert f"{name} must be" in warning and set(rows()) == {"a"} and not http.paths
 
 
 @pytest.mark.parametrize(("given", "expected"), [({}, 2), ({"warmup_steps": 10}, 10)])

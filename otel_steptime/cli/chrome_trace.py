@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import json
-import math
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
@@ -40,14 +39,8 @@ def _events(spans: Iterable[tuple[Identity, SpanData]]) -> Iterator[dict[str, An
                 "tid": _lane(lanes, span.start_ns, end),
                 "ts": (span.start_ns - origin) / 1000,
                 "dur": (end - span.start_ns) / 1000,
-                "args": {key: _finite(value) for key, value in span.attributes.items()},
+                "args": span.attributes,
             }
-
-
-def _finite(value: object) -> object:
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _lane(lanes: list[list[int]], start: int, end: int) -> int:

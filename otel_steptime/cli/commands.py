@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,14 +13,16 @@ from pathlib import Path
 from typing import IO
 
 from otel_steptime.cli import chrome_trace
-from otel_steptime.cli.inputs import load_summary, span_files
+from otel_steptime.cli.inputs import impossible_values, load_summary, span_files
 from otel_steptime.cli.json_stream import InputError, tell
 from otel_steptime.cli.otlp_json import read_sdk_spans
 from otel_steptime.cli.span_store import SpanStore
 from otel_steptime.report import comparison, html, markdown, text
 from otel_steptime.settings import make_settings
-from otel_steptime.sinks import exporter_quirks, otlp
+from otel_steptime.sinks import otlp
+from otel_steptime.sinks.delivery import Delivery
 
+_PAUSES_S, _LONGEST_WAIT_S = (0.5, 1, 2), 300
 _SUFFIXES = {".json": "json", ".md": "markdown", ".html": "html"}
 
 
@@ -37,28 +40,31 @@ def _output(path: Path | None) -> Iterator[IO[str]]:
 
 
 def report(args: Namespace) -> int:
-    summary = load_summary(args.path, args.run)
     kind = args.format or _SUFFIXES.get(args.output.suffix if args.output else "", "text")
-    with _output(args.output) as file:
-        if kind == "text":
-            print(text.render(summary, text.Style.of(file)), file=file)
-        elif kind == "json":
-            print(json.dumps(summary.to_dict(), indent=1), file=file)
-        else:
-            page = (html if kind == "html" else markdown).render(summary)
-            encoding = getattr(file, "encoding", None) or "utf-8"
-            print(page.encode(encoding, "xmlcharrefreplace").decode(encoding), file=file)
+    with impossible_values(args.path):
+        summary = load_summary(args.path, args.run)
+        with _output(args.output) as file:
+            if kind == "text":
+                print(text.render(summary, text.Style.of(file)), file=file)
+            elif kind == "json":
+                print(json.dumps(summary.to_dict(), indent=1, allow_nan=False), file=file)
+            else:
+                page = (html if kind == "html" else markdown).render(summary)
+                encoding = getattr(file, "encoding", None) or "utf-8"
+                print(page.encode(encoding, "xmlcharrefreplace").decode(encoding), file=file)
     return 0
 
 
 def compare(args: Namespace) -> int:
-    result = comparison.compare(load_summary(args.a), load_summary(args.b), args.fail_above)
-    if result is None:
-        raise InputError("the runs have no main loop with steady steps in common")
     style = text.Style.of(sys.stdout)
+    with impossible_values(args.a, args.b):
+        result = comparison.compare(load_summary(args.a), load_summary(args.b), args.fail_above)
+        if result is None:
+            raise InputError("the runs have no main loop with steady steps in common")
+        tables = text.show(text.layout(result.panels, style), style)
     for label, path in (("A", args.a), ("B", args.b)):
         print(style.text(f"{label}: {path}").plain)
-    print(text.show(text.layout(result.panels, style), style))
+    print(tables)
     return 1 if result.regressions else 0
 
 
@@ -78,15 +84,29 @@ def send(args: Namespace) -> int:
     if not targets:
         raise InputError("say where to: --endpoint URL, or OTEL_EXPORTER_OTLP_ENDPOINT")
     target = targets[0]
-    spans, sent = read_sdk_spans(span_files(args.path, args.run)), 0
+    spans, read, sent, loss = read_sdk_spans(span_files(args.path, args.run)), 0, 0, ""
     try:
         while batch := list(itertools.islice(spans, size)):
-            reasons: list[str] = []
-            if not exporter_quirks.export_quietly(target.exporter, batch, reasons):
-                tell(f"{target.name} took {sent:,} spans, then failed: {reasons[0]}")
+            delivery = Delivery(batch, target.export)
+            outage = _keep_trying(delivery)
+            read, sent, loss = read + len(batch), sent + delivery.sent, delivery.loss or loss
+            if outage or not sent:
+                tell(f"{target.name} took {sent:,} spans, then failed: {outage or loss}")
                 return 1
-            sent += len(batch)
     finally:
         target.exporter.shutdown()
+    if sent < read:
+        tell(f"{target.name} took {sent:,} of {read:,} spans: {loss}")
+        return 1
     print(f"Sent {sent:,} spans to {target.name}. They keep their times: search back that far.")
     return 0
+
+
+def _keep_trying(delivery: Delivery) -> str | None:
+    """Returns the reason where the collector stays away."""
+    answer = delivery.attempt()
+    for pause_s in _PAUSES_S:
+        if answer and answer.retry_after_s <= _LONGEST_WAIT_S:
+            time.sleep(max(pause_s, answer.retry_after_s))
+            answer = delivery.attempt()
+    return answer.reason if answer else None

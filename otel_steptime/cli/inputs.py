@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from otel_steptime.cli.json_stream import InputError, objects, tell
 from otel_steptime.cli.span_store import SpanStore
+from otel_steptime.diagnostics import logger
 from otel_steptime.sinks import folder
 from otel_steptime.stats import codec, saved
 from otel_steptime.stats.merge import Merger
@@ -69,7 +71,7 @@ def _run_folder(path: Path, run_id: str | None) -> Path:
 def span_files(path: Path, run_id: str | None) -> list[Path]:
     if not path.is_dir():
         return [path]
-    files = _rank_files(_run_folder(path, run_id), r"spans\.jsonl")
+    files = _rank_files(_run_folder(path, run_id), r"spans(\.kept)?(\.old)?\.jsonl")
     if files := [file for file in files if file.stat().st_size]:
         return files
     raise InputError(f"{path} holds no spans")
@@ -90,6 +92,17 @@ def load_summary(path: Path, run_id: str | None = None) -> Summary:
         return summary_from_dict(data)
     except codec.MalformedError as error:
         raise InputError(f"{path} is damaged: {error}") from None
+
+
+@contextmanager
+def impossible_values(*paths: Path) -> Iterator[None]:
+    """Figures can contradict each other in more ways than the loader can check."""
+    try:
+        yield
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        logger.debug("steptime: the figures do not fit together", exc_info=error)
+        where = " or ".join(map(str, paths))
+        raise InputError(f"{where} is damaged: its figures do not fit together") from None
 
 
 def _merged(path: Path, ranks: list[Path]) -> Summary | None:

@@ -67,9 +67,12 @@ def _decoded(raw: IO[bytes]) -> Iterator[str]:
 
 def _parse(chunks: Iterator[str], path: Path) -> Iterator[dict[str, Any]]:
     decode = json.JSONDecoder().raw_decode
-    text, at, line, count, ended = "", 0, 1, 0, False
+    text, at, line, count, blanks, ended = "", 0, 1, 0, 0, False
     while True:
-        at = _GAP.match(text, at).end()  # type: ignore[union-attr]
+        gap_ends = _GAP.match(text, at).end()  # type: ignore[union-attr]
+        at, blanks = gap_ends, blanks + gap_ends - at
+        if blanks > MAX_OBJECT_CHARS:
+            raise InputError(f"{path} has over {MAX_OBJECT_CHARS >> 20} MiB of blanks in a row")
         try:
             if text[at : at + 1] not in ("{", ""):
                 where = line + text.count("\n", 0, at)
@@ -101,7 +104,7 @@ def _parse(chunks: Iterator[str], path: Path) -> Iterator[dict[str, Any]]:
                 size += len(pieces[-1])
             text = "".join(pieces)
         else:
-            count += 1
+            count, blanks = count + 1, 0
             yield value
     if text and count:
         tell(f"{path}: line {line} is cut off, and is left out")

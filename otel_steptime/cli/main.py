@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 from otel_steptime.cli.json_stream import InputError, tell
+from otel_steptime.imports import own_imports
+from otel_steptime.otel_variables import only_supported
 from otel_steptime.settings import PLAIN
 
 _EPILOG = """\
@@ -98,10 +100,11 @@ def main(argv: list[str] | None = None) -> int:
         from otel_steptime.cli.script import run
 
         return run(args)
-    from otel_steptime.cli import commands
-
     try:
-        status: int = getattr(commands, args.command)(args)
+        with own_imports(), only_supported(quiet=args.command != "send"):
+            from otel_steptime.cli import commands
+
+            status: int = getattr(commands, args.command)(args)
         sys.stdout.flush()
     except InputError as error:
         tell(str(error).replace("\n", " "))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +14,14 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
+from otel_steptime.attributes import finite
 from otel_steptime.cli.json_stream import InputError, objects
 from otel_steptime.diagnostics import describe
 from otel_steptime.fold.spans import SpanData
 
 Json = dict[str, Any]
-_OTHER_SIGNALS = {"resourceMetrics", "resourceLogs"}  # a collector may write them to the same file
+# A collector may write metrics and logs to the same file.
+_KNOWN_KEYS = {"resourceSpans", "batches", "resourceMetrics", "resourceLogs"}
 _KINDS = {key: kind for kind in SpanKind for key in (str(kind.value + 1), f"SPAN_KIND_{kind.name}")}
 
 
@@ -34,13 +37,17 @@ def _as_otlp(path: Path) -> Iterator[None]:
 def _groups(path: Path) -> Iterator[tuple[Json, Json, list[Json]]]:
     found = False
     for request in objects(path):
-        if "resourceSpans" not in request and request and not _OTHER_SIGNALS & request.keys():
+        # Jaeger's v3 API wraps it in "result". Tempo has the names from before OTLP 1.0.
+        request = request.get("result", request)
+        entries = request.get("resourceSpans", request.get("batches"))
+        if request and not _KNOWN_KEYS & request.keys():
             raise InputError(f"{path} is not OTLP JSON or a summary: it has no 'resourceSpans'")
-        for entry in request.get("resourceSpans") or ():
+        for entry in entries or ():
             resource = _attributes(entry.get("resource") or {})
-            for scope in entry.get("scopeSpans") or ():
+            for scope in entry.get("scopeSpans") or entry.get("instrumentationLibrarySpans") or ():
                 found = found or bool(scope.get("spans"))
-                yield resource, scope.get("scope") or {}, scope.get("spans") or []
+                library = scope.get("scope") or scope.get("instrumentationLibrary") or {}
+                yield resource, library, scope.get("spans") or []
     if not found:
         raise InputError(f"{path} holds no spans")
 
@@ -55,13 +62,18 @@ def read_spans(paths: Iterable[Path]) -> Iterator[tuple[Json, SpanData]]:
 
 
 def read_sdk_spans(paths: Iterable[Path]) -> Iterator[ReadableSpan]:
+    seen = sqlite3.connect("")  # a temporary file, so that any number of ids fits
+    seen.execute("CREATE TABLE ids (id PRIMARY KEY) WITHOUT ROWID")
     for path in paths:
         with _as_otlp(path):
             for values, scope, spans in _groups(path):
                 resource = Resource(values)
                 library = InstrumentationScope(scope.get("name", ""), scope.get("version"))
                 for span in spans:
-                    yield _sdk_span(span, resource, library)
+                    data = _data(span)
+                    key = [f"{data.trace_id:x} {data.span_id:x}"]
+                    if seen.execute("INSERT OR IGNORE INTO ids VALUES (?)", key).rowcount:
+                        yield _sdk_span(span, data, resource, library)
 
 
 def _data(span: Json) -> SpanData:
@@ -80,8 +92,9 @@ def _data(span: Json) -> SpanData:
     )
 
 
-def _sdk_span(span: Json, resource: Resource, scope: InstrumentationScope) -> ReadableSpan:
-    data = _data(span)
+def _sdk_span(
+    span: Json, data: SpanData, resource: Resource, scope: InstrumentationScope
+) -> ReadableSpan:
     message = (span.get("status") or {}).get("message")
     return ReadableSpan(
         data.name,
@@ -90,7 +103,7 @@ def _sdk_span(span: Json, resource: Resource, scope: InstrumentationScope) -> Re
         resource,
         data.attributes,
         [
-            Event(event["name"], _attributes(event), int(event["timeUnixNano"]))
+            Event(describe(event.get("name", "")), _attributes(event), int(event["timeUnixNano"]))
             for event in span.get("events") or ()
         ],
         [
@@ -98,7 +111,7 @@ def _sdk_span(span: Json, resource: Resource, scope: InstrumentationScope) -> Re
             for link in span.get("links") or ()
         ],
         _KINDS.get(str(span.get("kind")), SpanKind.INTERNAL),
-        status=Status(StatusCode.ERROR, message) if data.failed else Status(),
+        status=Status(StatusCode.ERROR, message and describe(message)) if data.failed else Status(),
         start_time=data.start_ns,
         end_time=data.end_ns,
         instrumentation_scope=scope,
@@ -119,10 +132,10 @@ def _id(text: str, size: int) -> int:
 
 def _attributes(owner: Json) -> Json:
     pairs = (
-        (str(each["key"]), _value(each.get("value") or {}))
+        (describe(each["key"]), _value(each.get("value") or {}))
         for each in owner.get("attributes") or ()
     )
-    return {key: value for key, value in pairs if value is not None}
+    return {key: finite(value) for key, value in pairs if value is not None}
 
 
 def _value(value: Json) -> Any:

@@ -6,7 +6,6 @@ processes that it launches, such as Lightning's other ranks, are timed too.
 
 from __future__ import annotations
 
-import atexit
 import os
 import subprocess
 import sys
@@ -15,12 +14,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from otel_steptime.cli.json_stream import tell
-from otel_steptime.integrations.auto import instrument
+from otel_steptime.cli.watched import MAIN_PROCESS
 from otel_steptime.ranks import launch
-from otel_steptime.run import at_exit, current_engine, setup
 from otel_steptime.settings import PLAIN, from_environment, make_settings, variable
-
-_MAIN_PROCESS = "STEPTIME_MAIN_PROCESS"
 
 
 def run(args: Namespace) -> int:
@@ -46,23 +42,7 @@ def run(args: Namespace) -> int:
     env = os.environ | {f"STEPTIME_{name.upper()}": value for name, value in given.items()}
     hook = str(Path(__file__).with_name("bootstrap"))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [hook, os.environ.get("PYTHONPATH")]))
-    env[_MAIN_PROCESS] = str(os.getpid())
+    env[MAIN_PROCESS] = str(os.getpid())
     if os.name != "posix":  # where exec does not replace the process
         return subprocess.call([sys.executable, *command], env=env)
     os.execve(sys.executable, [sys.executable, *command], env)
-
-
-def start() -> None:
-    """Runs in the script's interpreter, before the script. Its first phase starts the run."""
-    instrument()
-    if variable(_MAIN_PROCESS) == str(os.getpid()):
-        atexit.register(_report_even_nothing)
-
-
-def _report_even_nothing() -> None:
-    if current_engine() is None and variable(_MAIN_PROCESS) == str(os.getpid()):
-        for name in ("STEPTIME_RUN_DIR", "STEPTIME_ENDPOINT", "STEPTIME_STALL_AFTER"):
-            os.environ.pop(name, None)  # nothing to keep or send, and too late to start a thread
-        os.environ["OTEL_TRACES_EXPORTER"] = "none"
-        setup(handle_signals=False)
-        at_exit()

@@ -28,9 +28,11 @@ class SpanStore:
 
     def __init__(self, paths: Iterable[Path], run_id: str | None) -> None:
         self._db = sqlite3.connect("")  # a temporary file, gone when closed
-        self._db.execute("CREATE TABLE spans (run, rank, trace, start, end, data)")
+        self._db.execute("CREATE TABLE spans (run, rank, trace, id, start, end, data)")
+        self._db.execute("CREATE UNIQUE INDEX by_trace ON spans (rank, trace, id)")
         self._identities: dict[tuple[str, int], Identity] = {}
-        self._db.executemany("INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?)", self._rows(paths))
+        insert = "INSERT OR IGNORE INTO spans VALUES (?, ?, ?, ?, ?, ?, ?)"  # one may stand twice
+        self._db.executemany(insert, self._rows(paths))
         query = "SELECT run FROM spans WHERE run != '' GROUP BY run ORDER BY min(start)"
         runs = [run for (run,) in self._db.execute(query)]
         if run_id is not None and run_id not in runs:
@@ -51,9 +53,9 @@ class SpanStore:
                     rank,
                     world_size=max(rank + 1, _small(resource.get(names.WORLD_SIZE, 1))),
                 )
-            trace = span.trace_id.to_bytes(16, "big")
+            ids = span.trace_id.to_bytes(16, "big"), span.span_id.to_bytes(8, "big")
             fields: tuple[Any, ...] = tuple(span)
-            yield run, rank, trace, span.start_ns, span.end_ns, marshal.dumps(fields)
+            yield run, rank, *ids, span.start_ns, span.end_ns, marshal.dumps(fields)
 
     def by_start(self) -> Iterator[tuple[Identity, SpanData]]:
         """Rank by rank, and outer spans before inner ones."""
@@ -69,7 +71,6 @@ class SpanStore:
                 SELECT rank, trace, min(start) AS first FROM spans WHERE run = :run GROUP BY 1, 2
             ) USING (rank, trace) WHERE run IN (:run, '') ORDER BY rank, first, trace
         """
-        self._db.execute("CREATE INDEX by_trace ON spans (rank, trace)")
         merger, gaps = Merger(), False
         for rank, rows in itertools.groupby(
             self._db.execute(query, {"run": self._run}), lambda row: row[0]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
-
 from otel_steptime.diagnostics import on_own_thread
 from otel_steptime.fold.finished import DeviceTimes
 from otel_steptime.record.tape import Block
@@ -14,30 +12,22 @@ _STARVED_NS = 50_000
 _UNFINISHED = "events unfinished"
 
 
-class DeviceWait:
-    def __init__(self) -> None:
-        self.held: deque[Block] = deque()
-
-    def release(self, blocks: list[Block], wait_s: float, *, give_up: bool) -> list[Block]:
-        """Those held and `blocks`, in order, up to the first that the device has not reached."""
-        held, ready = self.held, []
-        if not held and not any([b.end_mark or (not b.plain and b.notes) for b in blocks]):  # noqa: C419
-            return blocks
-        held.extend(blocks)
-        while held:
-            block = held[0]
-            pending = block.end_mark is not None and block.end_mark.event is not None
-            if pending or (block.notes is not None and block.notes.downloads):
-                downloads = block.notes.downloads if block.notes else ()
-                if give_up or len(held) > MAX_WAITING:
-                    for download in downloads:
-                        download.give_up()
-                elif pending or on_own_thread() or not all(d.poll(wait_s) for d in downloads):
-                    break
-                if block.notes:
-                    block.notes.downloads = ()
-            ready.append(held.popleft())
-        return ready
+def count_ready(blocks: list[Block], wait_s: float, *, give_up: bool) -> int:
+    """How many come before the first that the device has not reached."""
+    if not any([b.end_mark or (not b.plain and b.notes) for b in blocks]):  # noqa: C419
+        return len(blocks)
+    for count, block in enumerate(blocks):
+        pending = block.end_mark is not None and block.end_mark.event is not None
+        if pending or (block.notes is not None and block.notes.downloads):
+            downloads = block.notes.downloads if block.notes else ()
+            if give_up or len(blocks) - count > MAX_WAITING:
+                for download in downloads:
+                    download.give_up()
+            elif pending or on_own_thread() or not all(d.poll(wait_s) for d in downloads):
+                return count
+            if block.notes:
+                block.notes.downloads = ()
+    return len(blocks)
 
 
 class DeviceClocks:

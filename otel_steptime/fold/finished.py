@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from opentelemetry.context import Context
@@ -70,9 +70,11 @@ class Trace(NamedTuple):
 
 
 class Batch(NamedTuple):
-    sections: Sequence[FinishedSection]  # every one, steps too, with children before parents
-    steps: Sequence[FinishedStep]
-    traces: Sequence[Trace]
+    """Go through each once. After an interruption, a sink is given what it had not reached."""
+
+    sections: Iterable[FinishedSection]  # every one, steps too, with children before parents
+    steps: Iterable[FinishedStep]
+    traces: Iterable[Trace]
 
 
 class Sink(Protocol):

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from otel_steptime.diagnostics import guard
 from otel_steptime.fold import intervals
-from otel_steptime.fold.device_times import DeviceClocks, DeviceWait
+from otel_steptime.fold.device_times import DeviceClocks, count_ready
 from otel_steptime.fold.finished import NO_NOTES, Batch, FinishedSection, FinishedStep, Sink, Trace
 from otel_steptime.fold.placing import StepPlacer
 from otel_steptime.fold.tally import MAX_TRACE_SPANS, OpenTrace, Tally
@@ -36,7 +36,7 @@ class TapeReader:
         self.placer = StepPlacer(recorder)
         self._recorder = recorder
         self._fold = fold
-        self._device_wait = DeviceWait()
+        self._placed: list[Block] = []
         self._lock = threading.RLock()
 
     def flush(self) -> None:
@@ -68,19 +68,19 @@ class TapeReader:
             tape, timer = self._recorder.tape, self._recorder.device_timer
             if timer is not None and not give_up:
                 timer.poll(wait_s)
-            blocks = tape[:]
-            del tape[: len(blocks)]
+            count = len(tape)
+            # A signal handler's exception may end this anywhere. The next call goes on from there.
             with _FOLDING:
-                blocks = self.placer.release(blocks, hurry=hurry)
-            blocks = self._device_wait.release(blocks, wait_s, give_up=give_up)
-            if blocks:
-                with _FOLDING:
-                    self._fold.add(blocks)
+                self._placed += self.placer.release(tape[:count], hurry=hurry)
+                del tape[:count]
+            ready = count_ready(self._placed, wait_s, give_up=give_up)
+            with _FOLDING:
+                self._fold.add(self._placed, ready)
         finally:
             self.busy = False
 
     def unfolded(self) -> list[Block]:
-        return [*self._recorder.open, *self.placer.unfolded(), *self._device_wait.held]
+        return [*self._recorder.open, *self.placer.unfolded(), *self._placed]
 
 
 class Standing(NamedTuple):
@@ -99,20 +99,38 @@ class Fold:
         self._tree = Tree()
         self._top = Tally(self._tree.root, None, None, OpenTrace(Block(""), None))
         self._clocks = DeviceClocks()
+        self._blocks: Iterator[Block] = iter(())
+        self._batch: Any = Batch([], [], [])
+        self._due: list[tuple[Sink, Batch]] = []
         self._steps_so_far: defaultdict[str, int] = defaultdict(int)
 
-    def add(self, blocks: Iterable[Block]) -> None:
-        """Fold ended blocks, children before their parents."""
-        batch: Any = Batch([], [], [])
-        for block in blocks:
+    def add(self, blocks: list[Block], count: int | None = None) -> None:
+        """Take the first `count` ended blocks out of the list, children before their parents.
+
+        The work is kept in iterators. So an interruption costs only the section that was at hand.
+        """
+        self._work_off()
+        self._blocks, blocks[:count] = iter(blocks[:count]), ()
+        self._work_off()
+
+    def _work_off(self) -> None:
+        batch = self._batch
+        for block in self._blocks:
             parent = (block.inferred_step or block.parent) if block.plain else None
             if not (
                 parent and self._finish_leaf(block, parent.tally or self._tally(parent), batch)
             ):
                 self._finish(block, batch)
-        for sink in self._sinks:
-            with guard(f"counting sections in {type(sink).__name__}"):
-                sink.take(batch)
+        if batch.sections:
+            due = [(sink, Batch(*map(iter, batch))) for sink in self._sinks]
+            self._batch, self._due = Batch([], [], []), due
+        while self._due:
+            sink, rest = self._due[0]
+            try:
+                sink.take(rest)
+            except Exception as error:
+                guard(f"counting sections in {type(sink).__name__}").caught(error)
+            del self._due[0]
 
     def _finish_leaf(self, block: Block, above: Tally, batch: Any) -> bool:
         """`_finish`, cut down for the usual block: plain, and after its sibling. False if not."""

@@ -22,7 +22,12 @@ _LOOPS = ("eval", "train")  # a step of the first may lie in one of the second
 
 class StepPlacer:
     def __init__(self, recorder: Recorder) -> None:
+        self.lost_some = False
         self._recorder = recorder
+        self._forget()
+
+    def _forget(self) -> None:
+        self._midway = False
         self._thread: int | None = None  # that the facts come from, while they do
         self._memory = Memory()
         self._held: deque[Block] = deque()
@@ -37,11 +42,21 @@ class StepPlacer:
 
     def release(self, blocks: list[Block], *, hurry: bool) -> list[Block]:
         """`blocks` and those held before, as far as their steps are known, with those steps."""
+        if self._midway:  # a signal handler's exception ended the last call: begin afresh
+            self._forget()
+            self.lost_some = True
+            return [block for block in blocks if block.step]
+        placed = self._release(blocks, hurry)
+        self._midway = False
+        return placed
+
+    def _release(self, blocks: list[Block], hurry: bool) -> list[Block]:
         facts = [block for block in blocks if block.fact]
         if facts and self._thread is None:
             self._thread = facts[0].thread
         if self._thread is None:
             return blocks
+        self._midway = True
         out = self._out = []
         for block in blocks:
             watched = block.fact or [block, *block.ancestors()][-1].thread == self._thread

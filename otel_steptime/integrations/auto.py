@@ -9,6 +9,7 @@ from typing import Any, cast
 from opentelemetry.trace import INVALID_SPAN, get_current_span
 
 from otel_steptime.diagnostics import guard
+from otel_steptime.imports import own_imports
 from otel_steptime.integrations.patches import Patches
 from otel_steptime.integrations.phases import Watcher, phases
 from otel_steptime.process import disabled_by_environment, process
@@ -79,7 +80,7 @@ class Instrumentation:
         def with_callback(original: Any) -> Any:
             def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
                 original(trainer, *args, **kwargs)
-                with guard("adding the trainer's callback"):
+                with guard("adding the trainer's callback"), own_imports():
                     importlib.import_module(f"{__package__}.{integration}").add_callback(trainer)
 
             return init

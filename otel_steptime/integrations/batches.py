@@ -41,7 +41,7 @@ class Batches(Iterator[Any]):
     _phases: Phases
     _made: tuple[Edge, int, int] | None  # until the first fetch: when `iter()` began and ended
     _ids: tuple[int, int]  # of its loader and of this pass
-    _ended: bool
+    _ended = True  # until it is set up
 
     def __init__(self, phases: Phases, loader: Any, iterator: Any, began: Edge) -> None:
         made = began, process.recorder.clock() if process.recorder else 0, phases.begun
@@ -56,6 +56,9 @@ class Batches(Iterator[Any]):
         entered = not torch_state.compiling() and phases.enter("data", began=began)
         try:
             batch = next(self._iterator)
+            if entered:
+                gradients, size = sys.modules["torch"].is_grad_enabled(), values.batch_size(batch)
+                phases.leave(fact=Fact(Kind.FETCH, gradients, size, *self._ids, bool(made)))
         except BaseException as error:
             hide_our_frame(error)
             if entered and isinstance(error, StopIteration):
@@ -64,12 +67,9 @@ class Batches(Iterator[Any]):
             elif entered:
                 phases.leave(error)
             raise
-        if entered:
-            gradients, size = sys.modules["torch"].is_grad_enabled(), values.batch_size(batch)
-            phases.leave(fact=Fact(Kind.FETCH, gradients, size, *self._ids, bool(made)))
+        for watcher in phases.watchers[-1:] if entered else ():
             with _GUARD:
-                for watcher in phases.watchers[-1:]:
-                    watcher.fetched(batch)
+                watcher.fetched(batch)
         return batch
 
     def _end(self, *, ran_out: bool) -> Fact:
@@ -81,6 +81,12 @@ class Batches(Iterator[Any]):
 
     def __len__(self) -> int:
         return len(self._iterator)
+
+    def __repr__(self) -> str:
+        return repr(self._iterator)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._iterator.__reduce_ex__(protocol)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_iterator"), name)

@@ -16,17 +16,19 @@ def compile_backend(backend: str | Callable[..., Any] = "inductor") -> Callable[
     names = torch.compiler.list_backends(exclude_tags=())
     if not callable(backend) and backend not in names:
         raise ValueError(f"backend must be a callable or one of {names}, got {backend!r}")
+    return _LoggedBackend(backend)
 
-    def logged_backend(graph: Any, example_inputs: list[Any], **options: Any) -> Any:
+
+class _LoggedBackend:
+    """A class, so that a compiled model can be pickled with it."""
+
+    __name__ = "logged_backend"
+
+    def __init__(self, backend: str | Callable[..., Any]) -> None:
+        self._backend = backend
+
+    def __call__(self, graph: Any, example_inputs: list[Any], **options: Any) -> Any:
         operators = sum(node.op.startswith("call_") for node in graph.graph.nodes)
-        section = Section("compile", "compile", {attributes.OPERATORS: operators}).__enter__()
-        try:
-            compiled = torch_state.compile_with(backend, graph, example_inputs, options)
-        except BaseException as error:
-            section.finish(error)
-            raise
-        section.noted().always_export = True
-        section.finish()
-        return compiled
-
-    return logged_backend
+        with Section("compile", "compile", {attributes.OPERATORS: operators}) as section:
+            section.noted().always_export = True
+            return torch_state.compile_with(self._backend, graph, example_inputs, options)

@@ -7,9 +7,11 @@ import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from otel_steptime.diagnostics import guard
+from otel_steptime.imports import own_imports
 
 _MISSING = object()
 
@@ -24,6 +26,8 @@ class Patches:
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         own, original = vars(owner).get(name, _MISSING), getattr(owner, name)
         wrapper = functools.wraps(original)(make(original))
+        if isinstance(owner, ModuleType):  # `pickle` finds a function by its module and name
+            wrapper.__module__ = owner.__name__
         setattr(owner, name, wrapper)
 
         def undo() -> None:
@@ -80,7 +84,8 @@ class InstanceOnly:
 
     def __init__(self, original: Any, wrapper: Any) -> None:
         self._original = original
-        self._wrapper = wrapper
+        self._wrapper = functools.wraps(original)(wrapper)
+        del wrapper.__wrapped__  # torch.compile would follow it
 
     def __get__(self, tensor: Any, kind: type | None = None) -> Any:
         if tensor is None:
@@ -103,5 +108,5 @@ def hide_our_frame(error: BaseException) -> None:
 
 
 def _apply(patch: Callable[[Any], None], module: Any) -> None:
-    with guard(f"instrumenting {module.__name__}"):
+    with guard(f"instrumenting {module.__name__}"), own_imports():
         patch(module)

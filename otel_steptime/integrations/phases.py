@@ -12,13 +12,16 @@ import importlib
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, cast
 
 from otel_steptime import torch_state
 from otel_steptime.diagnostics import guard
 from otel_steptime.integrations.batches import Batches, LoaderIds
+from otel_steptime.integrations.closures import with_closure_wrapped
 from otel_steptime.integrations.patches import InstanceOnly, Patches, hide_our_frame
+from otel_steptime.interrupts import pass_on_interrupt, try_from_entry
 from otel_steptime.process import process
 from otel_steptime.record import values
 from otel_steptime.record.context import get_context
@@ -28,6 +31,7 @@ from otel_steptime.record.tape import Edge, Fact, Kind, Outcome
 
 _GUARD = guard("the automatic instrumentation")
 _CATEGORIES = {"to_device": "transfer", "checkpoint": "io"}
+_ENDS_AN_UPDATE = ("data", "forward", "backward")
 _BACKWARD = Fact(Kind.BACKWARD)
 _fact = functools.lru_cache(256)(Fact)  # most steps have the same ones
 
@@ -78,6 +82,7 @@ class Phases:
         self._module_hook: tuple[int, Any] = (0, None)
         self._module: Any = None  # whose forward pass is the running phase
         self._optimizers = 0  # how deep one optimizer's step is in another's
+        self._awaiting: Any = None  # the outermost optimizer, until its step has ended
 
     def push(self, watcher: Watcher) -> None:
         if self.watchers:
@@ -101,29 +106,46 @@ class Phases:
         """Begin a phase, unless one is running. If so, `leave` must follow."""
         if not self.watchers or get_ident() != self.thread:
             return False
-        if self._busy == "optimizer" and name in ("data", "backward") and self._optimizers:
-            self._optimizers = 0  # its step has raised, and PyTorch has no hook for that
-            self.leave()
+        if self._busy == "optimizer" and self._fact is None and name in _ENDS_AN_UPDATE:
+            self.leave()  # its step runs the model, or has raised, and PyTorch has no hook for that
         if self._busy and self._is_busy(fetching=name == "data"):
             return False
         if (recorder := process.recorder or process.start()) is None:
             return False
-        self._busy, self._fact = name, fact
-        self.begun += 1
-        self._module_hooks.pop(self._module_hook[0], None)
         try:
+            self._busy, self._fact = name, fact
+            self.begun += 1
+            if name != "optimizer":
+                self._optimizers = 0
+                self._module_hooks.pop(self._module_hook[0], None)
             self.watchers[-1].before_phase(recorder, name, began)
             phase = self._phase = _new_phase(name, recorder).__enter__()
             if began and (phase.parent is None or phase.parent.start_ns <= began[0]):
                 phase.begin_at(began)
-        except Exception as error:
+        except BaseException as error:
+            self.leave(happened=False)
             _GUARD.caught(error)
+            return False
         return True
 
+    @try_from_entry
     def leave(
         self, error: BaseException | None = None, fact: Fact | None = None, happened: bool = True
     ) -> None:
-        phase, self._phase, self._busy = self._phase, None, None
+        try:
+            self._leave(self._phase, error, fact, happened)
+        except BaseException:  # a signal handler's
+            if self._phase is not None:
+                self._phase.abandon()
+            self._leave(None, None, None, False)
+            raise
+        finally:
+            self._phase = None
+
+    def _leave(
+        self, phase: Section | None, error: BaseException | None, fact: Fact | None, happened: bool
+    ) -> None:
+        self._busy = None
         if self._module is not None:
             torch_state.set_forward_hook(self._module, None)
             self._module = None
@@ -134,7 +156,7 @@ class Phases:
             return
         inferred = recorder.inferring is not None and phase.step is None
         if inferred:
-            phase.fact = fact or self._fact
+            phase.fact = fact or (None if phase.name == "optimizer" else self._fact)
         if error is None and happened and get_context().get(recorder.key) is phase:
             phase.__exit__(None, None, None)
         else:
@@ -177,9 +199,14 @@ class Phases:
 
         begin, end = eager(self._before_forward), eager(self.leave)
 
+        @try_from_entry
         def after(module: Any, inputs: Any, output: Any) -> None:
-            if not torch_state.compiling() and get_ident() == self.thread:
+            try:
+                if not torch_state.compiling() and get_ident() == self.thread:
+                    end()
+            except BaseException:  # a signal handler's. PyTorch does not call this again
                 end()
+                raise
 
         def before(module: Any, inputs: Any) -> None:
             if not torch_state.compiling():
@@ -190,6 +217,8 @@ class Phases:
         patches.on_undo(handle.remove)
         # It warns that the hook will also fire for the compiled wrapper, which is what we want.
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        filters, ours = cast(list[Any], warnings.filters), warnings.filters[0]
+        patches.on_undo(lambda: ours in filters and filters.remove(ours))  # type: ignore[func-returns-value]
 
     def _install_accelerate(self, module: Any) -> None:
         # These read one batch ahead of the loop, so the loader inside them would tell too early.
@@ -197,21 +226,21 @@ class Phases:
             self._patches.wrap(loader, "__iter__", self._iterating)
 
     def timing(self, name: str, original: Any) -> Any:
-        fact = _BACKWARD if name == "backward" else None
+        fact = {"backward": _BACKWARD, "optimizer": Fact(Kind.UPDATE)}.get(name)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             entered = not torch_state.compiling() and self.enter(name, fact)
             try:
                 result = original(*args, **kwargs)
+                if entered and name == "optimizer":  # a step that the scaler skips is a step too
+                    self.leave(fact=_update(kwargs.get("optimizer") or args[1]))
+                elif entered:
+                    self.leave()
             except BaseException as error:
                 hide_our_frame(error)
                 if entered:
                     self.leave(error)
                 raise
-            if entered and name == "optimizer":  # a step that the scaler skips is a step too
-                self.leave(fact=_update(kwargs.get("optimizer") or args[1]))
-            elif entered:
-                self.leave()
             return result
 
         return timed
@@ -268,8 +297,12 @@ class Phases:
         if gradients and inputs and not _is_vector(inputs[0]):
             size = values.batch_size(inputs)
         if self.enter("forward", _fact(Kind.FORWARD, gradients, size)):
-            self._module = module
-            torch_state.set_forward_hook(module, after)
+            try:
+                self._module = module
+                torch_state.set_forward_hook(module, after)
+            except BaseException as error:
+                self.leave(happened=False)
+                _GUARD.caught(error)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if self._optimizers:
@@ -277,33 +310,40 @@ class Phases:
             return None
         if (self._busy and self._is_busy()) or get_ident() != self.thread:
             return None
-        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            self._optimizers = int(self.enter("optimizer"))
-            return None
+        if len(args) > 1 or kwargs:
+            with _GUARD:
+                if wrapped := with_closure_wrapped(args, kwargs, self._outside_the_optimizer):
+                    self._awaiting = optimizer
+                    return wrapped
+        self._optimizers, self._awaiting = int(self.enter("optimizer")), optimizer
+        return None
 
-        def timed_closure() -> Any:  # forward and backward run in here, and are not the optimizer
-            self._optimizers = 0
-            self.leave()
-            result = closure()
-            self._optimizers = int(self.enter("optimizer"))
-            return result
-
-        if "closure" in kwargs:
-            return args, {**kwargs, "closure": timed_closure}
-        return (args[0], timed_closure, *args[2:]), kwargs
+    def _outside_the_optimizer(self, closure: Callable[[], Any]) -> Any:
+        if self._awaiting is None or get_ident() != self.thread:  # called after its step
+            return closure()
+        optimizer, self._optimizers = self._awaiting, 0
+        self.leave()
+        result = closure()
+        self._optimizers, self._awaiting = int(self.enter("optimizer")), optimizer
+        return result
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if self._optimizers and get_ident() == self.thread:
+        if get_ident() != self.thread:
+            return
+        if not self._optimizers and optimizer is self._awaiting:
+            self._optimizers = int(self.enter("optimizer"))  # it has run a backward pass itself
+        if self._optimizers:
             self._optimizers -= 1
             if not self._optimizers:
+                self._awaiting = None
                 self.leave(fact=_update(optimizer))
 
 
 def _update(optimizer: Any) -> Fact:
     try:  # by its first parameter, which is the same for an optimizer and for whatever wraps it
         return _fact(Kind.UPDATE, source=id(optimizer.param_groups[0]["params"][0]))
-    except Exception:  # a wrapper that is not set up yet
+    except Exception as error:  # a wrapper that is not set up yet
+        pass_on_interrupt(error)
         return Fact(Kind.UPDATE)
 
 

@@ -40,6 +40,9 @@ class StepTimeCallback(TrainerCallback):
         self._steps = _Steps()
         self._saving = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         steps = self._steps
         steps.control = control

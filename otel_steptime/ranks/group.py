@@ -7,6 +7,7 @@ group's store instead would keep its stale keys alive for the job's next `init_p
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib
 import json
@@ -19,7 +20,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from otel_steptime.diagnostics import guard
+from otel_steptime.diagnostics import guard, signals_blocked
 from otel_steptime.process import process
 from otel_steptime.ranks import launch
 from otel_steptime.settings import variable
@@ -155,6 +156,8 @@ def _wait(deadline: Callable[[], float]) -> bool:
 
 
 def _tcp_store(host: str, port: int, *, is_master: bool = False) -> Any:
-    return importlib.import_module("torch.distributed").TCPStore(
-        host, port, is_master=is_master, timeout=_STORE_TIMEOUT, wait_for_workers=False
-    )
+    distributed = importlib.import_module("torch.distributed")
+    with signals_blocked() if is_master else contextlib.nullcontext():  # a server has a thread
+        return distributed.TCPStore(
+            host, port, is_master=is_master, timeout=_STORE_TIMEOUT, wait_for_workers=False
+        )

@@ -8,7 +8,8 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from otel_steptime.diagnostics import describe, warn
+from otel_steptime.diagnostics import describe, ignoring, warn
+from otel_steptime.interrupts import pass_on_interrupt
 from otel_steptime.process import process
 from otel_steptime.record import values
 from otel_steptime.record.callsite import CallSite
@@ -97,18 +98,13 @@ class Source(Generic[T]):
         loop = inside.step.loop if inside and inside.step else "train"
         if recorder.on_fetch:
             recorder.on_fetch("before_data", loop)
-        wait = Section("data").__enter__()
-        try:
+        with Section("data") as wait:
             item = self.take()
-        except BaseException as error:
-            wait.finish(error)
-            raise
-        if item is EMPTY:
-            wait.finish(outcome=Outcome.DISCARDED)
-        else:
-            wait.__exit__(None, None, None)
-            if recorder.on_fetch:
-                recorder.on_fetch("after_data", loop)
+            if item is EMPTY:
+                wait._cut_short = True
+                wait.finish(outcome=Outcome.DISCARDED)
+        if recorder.on_fetch and item is not EMPTY:
+            recorder.on_fetch("after_data", loop)
         return item
 
 
@@ -187,12 +183,12 @@ class Steps(Fetches[T]):
                 holder = [item]
                 del item  # the job may free the batch before the step ends
                 yield holder.pop()
+            if step is not None:
+                step.finish(outcome=Outcome.DONE if step.confirmed else Outcome.DISCARDED)
         except BaseException as error:
-            if step is not None and step.is_recording():
+            if step is not None:
                 step.finish(error)
             raise
-        if step is not None:
-            step.finish(outcome=Outcome.DONE if step.confirmed else Outcome.DISCARDED)
 
     def _warn_of_lost_steps(self) -> None:
         warn(
@@ -211,11 +207,10 @@ class Steps(Fetches[T]):
         return self._start
 
     def _last_number(self, first: Step) -> int | None:
-        try:
-            size = len(self._iterable) if isinstance(self._iterable, Sized) else None
-        except Exception:  # a DataLoader over a stream has a `__len__` that raises
-            return None
-        return None if size is None else first.step.number - (-size // self._accumulate)
+        if isinstance(self._iterable, Sized):
+            with ignoring(Exception):  # a DataLoader over a stream has a `__len__` that raises
+                return first.step.number - (-len(self._iterable) // self._accumulate)
+        return None
 
     def _count(self, step: Step, item: object) -> None:
         notes = step.noted()
@@ -223,6 +218,7 @@ class Steps(Fetches[T]):
             try:
                 value = amount(item) if callable(amount) else amount
             except Exception as error:
+                pass_on_interrupt(error)
                 problem = f"raised {type(error).__name__}: {describe(error)}"
                 values.spoil_count(notes, unit, problem)
             else:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 from opentelemetry.context import Context
 
 from otel_steptime.diagnostics import guard, warn
+from otel_steptime.interrupts import pass_on_interrupt, try_from_entry
 from otel_steptime.process import process
 from otel_steptime.record import profiler, values
 from otel_steptime.record.context import SPAN_KEY, get_context, set_context
@@ -99,47 +100,56 @@ class Section(LazySpan):
         self.serial = next(recorder.serials)
         self.thread = get_ident()
         context = Context({**outer, SPAN_KEY: self, key: self})
-        if not self.plain or recorder.nvtx or profiling():
-            context = self._prepare(recorder, context)
-        timer = recorder.device_timer
-        if timer is not None and (timer.used or not (self.step or recorder.inferring)):
-            self.start_mark = timer.begin(self.step is not None, parent is None)
-        set_context(context)
-        self.start_ns = recorder.clock()
+        try:
+            if not self.plain or recorder.nvtx or profiling():
+                context = self._prepare(recorder, context)
+            timer = recorder.device_timer
+            if timer is not None and (timer.used or not (self.step or recorder.inferring)):
+                self.start_mark = timer.begin(self.step is not None, parent is None)
+            set_context(context)
+            self.start_ns = recorder.clock()
+        except BaseException:  # from the device or a signal handler, and no `__exit__` follows
+            self._back_out()
+            raise
         recorder.open[self] = True
         return self
 
+    @try_from_entry
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if compiling():
-            return
-        recorder = process.recorder
-        if (
-            error is None
-            and recorder
-            and get_context().get(recorder.key) is self
-            and self.end_ns is None
-        ):
-            set_context(self.outer)  # type: ignore[arg-type]
-            self._close(_DONE, None)
-        else:
-            self._running_copy().finish(error)
+        try:
+            if compiling():
+                return
+            recorder = process.recorder
+            innermost = recorder and get_context().get(recorder.key) is self
+            if error is None and innermost and self.end_ns is None:
+                set_context(self.outer)  # type: ignore[arg-type]
+                self._close(_DONE, None)
+            else:
+                self._running_copy().finish(error)
+        except BaseException:
+            self._running_copy().abandon()
+            raise
 
     def _close(self, outcome: Outcome, error: Exception | None) -> None:
         recorder = self._recorder
-        now = recorder.clock()
-        if not recorder.open.pop(self, False):  # whoever takes it out of `open` ends it
+        now, timer = recorder.clock(), recorder.device_timer
+        try:
+            del recorder.open[self]  # whoever takes it out of there ends it
+        except KeyError:
             return
         self.end_ns = now
-        timer = recorder.device_timer
         try:
-            if timer is not None and timer.used:
-                self.end_mark = timer.end(self.start_mark, now)
-        except Exception:
-            if outcome is _DONE and error is None:
-                raise  # a CUDA error is the job's, but must not hide its own exception
+            try:
+                if timer is not None and timer.used:
+                    self.end_mark = timer.end(self.start_mark, now)
+            except Exception as failure:
+                pass_on_interrupt(failure)
+                if outcome is _DONE and error is None:
+                    raise  # a CUDA error is the job's, but must not hide its own exception
+            finally:
+                if not self.plain or outcome is not _DONE or error is not None:
+                    self._conclude(outcome, error)
         finally:
-            if not self.plain or outcome is not _DONE or error is not None:
-                self._conclude(outcome, error)
             recorder.tape.append(self)
         if self.plain and len(recorder.tape) < _MAX_TAPE:
             return
@@ -174,6 +184,13 @@ class Section(LazySpan):
             if step := next((each for each in self.ancestors() if each.is_step), None):
                 step.saw_error = True
 
+    def _back_out(self) -> None:
+        """It never began."""
+        set_context(self.outer or Context())
+        self.outer = None
+        if self._ranges is not None:
+            self._ranges.close()
+
     def _enter_copy(self: S) -> S:
         again = self.copy()
         again._origin = self
@@ -204,6 +221,8 @@ class Section(LazySpan):
         """End this section, and those inside it that were left running."""
         if self.outer is None:
             return
+        if error is not None and process.signals:  # it may only be the echo of a fatal signal
+            process.signals.report_if_signalled()
         if error is not None and not isinstance(error, Exception):  # Ctrl-C, or an exit
             error, outcome = None, _INTERRUPTED
         inside = self._running_inside()
@@ -222,6 +241,11 @@ class Section(LazySpan):
                 f"the section {self.name!r} ended while {forgotten[-1].name!r} was still "
                 "running inside it: both end here. Stop the inner one first."
             )
+
+    def abandon(self) -> None:
+        """End it as interrupted, however far an earlier attempt to end it has got."""
+        self._cut_short = True
+        self.finish(outcome=_INTERRUPTED)
 
     def cut_short(self) -> None:
         """End it from outside, and leave the context and what is inside it alone."""

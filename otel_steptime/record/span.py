@@ -64,7 +64,9 @@ class LazySpan(Block, Span):
         notes.events = (*notes.events[1 - MAX_EVENTS :], event)
 
     def add_link(self, context: SpanContext, attributes: Mapping[str, Any] | None = None) -> None:
-        if notes := self._live_notes():
+        if not isinstance(context, SpanContext):
+            warn(f"a link needs a SpanContext, got {type(context).__name__}: it is left out.")
+        elif notes := self._live_notes():
             clean: dict[str, Any] = {}
             values.copy_attributes(notes, attributes or {}, clean)
             notes.links = (*notes.links[1 - MAX_EVENTS :], Link(context, clean))
@@ -76,8 +78,10 @@ class LazySpan(Block, Span):
 
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
         if notes := self._live_notes():
-            if not isinstance(status, Status):
-                status = Status(status, description)
+            if isinstance(status, Status):
+                description = status.description
+            code = status.status_code if isinstance(status, Status) else status
+            status = Status(code, None if description is None else describe(description))
             if not status.is_unset and (notes.status is None or notes.failed):
                 notes.status = status
 

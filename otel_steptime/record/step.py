@@ -113,13 +113,17 @@ class Step(Section):
         self.readings_before = [read() for read in recorder.probe_reads]
         return context
 
+    def _back_out(self) -> None:
+        super()._back_out()
+        if self.step is not (self.parent and self.parent.step):
+            self._recorder.loops[self.step.loop].give_back(self.step)
+
     def _end_abandoned_steps(self, recorder: Recorder) -> int:
         """Returns how many steps of this loop are still running around this one."""
         nesting = 0
         for outer in [each for each in open_steps(recorder) if each.name == self.name]:
             if outer.gives_way_to(self):
-                outer._cut_short = True
-                outer.finish(outcome=Outcome.INTERRUPTED)
+                outer.abandon()
             else:
                 nesting += 1
         if nesting:

@@ -9,7 +9,9 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from otel_steptime.diagnostics import describe, warn
+from otel_steptime.attributes import finite
+from otel_steptime.diagnostics import describe, ignoring, warn
+from otel_steptime.interrupts import pass_on_interrupt
 from otel_steptime.record.cuda import CudaDownload
 from otel_steptime.record.tape import Notes
 from otel_steptime.torch_state import is_tensor
@@ -66,7 +68,7 @@ def _set_attribute(target: dict[str, Any], key: object, value: object) -> None:
     else:
         clean = _scalar(value)
     if clean is not None and isinstance(key, str) and key:
-        target[describe(key)] = clean
+        target[describe(key)] = finite(clean)
     else:
         warn(
             f"the attribute {key!r} is left out: OTLP cannot carry {_brief(value)}. Use a string, "
@@ -98,10 +100,9 @@ def _is_on_cuda(value: Any) -> bool:
 def _item(value: Any) -> object:
     if not hasattr(type(value), "item") or _is_on_cuda(value):
         return value
-    try:
+    with ignoring(Exception):  # several elements, or no data: the caller's check names it
         return value.item()
-    except Exception:  # several elements, or no data: the caller's check names it
-        return value
+    return value
 
 
 def _brief(value: object) -> str:
@@ -115,7 +116,8 @@ def batch_size(batch: object) -> int | None:
     """The length of the first tensor or array in a batch, or None where it has none."""
     try:
         return _first_length(batch, _BATCH_DEPTH)
-    except Exception:  # a batch can be anything, and looking at it must not hurt the job
+    except Exception as error:  # a batch can be anything, and looking must not hurt the job
+        pass_on_interrupt(error)
         return None
 
 

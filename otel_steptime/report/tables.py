@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import TypeVar
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, urlencode, urlsplit
 
 from otel_steptime.stats.model import Loop, SectionRow, StepPart, Summary, Times
 from otel_steptime.stats.totals import Path
@@ -291,7 +291,8 @@ def traces_line(summary: Summary) -> str | None:
 
 
 def jaeger_links(summary: Summary, ui_url: str, since_us: int, until_us: int) -> list[str]:
-    run, base = summary.run, ui_url.rstrip("/")
+    run, page = summary.run, urlsplit(ui_url)
+    base = f"{page.scheme}://{page.netloc.rpartition('@')[2]}{page.path.rstrip('/')}"  # no secrets
     query = {
         "service": run.service,
         "tags": json.dumps({"steptime.run_id": run.id}, separators=(",", ":")),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 FIRST_TRACED = 100
+_FIRST_SPANS = 10_000  # or fewer steps, where each is large
 _SHARE = 0.005  # of the wall time, for routine traces; and as much again for unusual ones
 # One span made, encoded and sent. A constant, so that ranks and reruns choose alike.
 SPAN_COST_NS = 150_000
@@ -26,7 +27,8 @@ class Budget:
 
     def is_routine(self, ordinal: int, number: int) -> bool:
         """Whether the stride picks the trace: the loop's `ordinal`-th, which has this number."""
-        return number % self._stride == 0 or (self._every is None and ordinal < FIRST_TRACED)
+        early = ordinal < FIRST_TRACED and ordinal * self._usual_spans < _FIRST_SPANS
+        return number % self._stride == 0 or (self._every is None and early)
 
     def observe(self, time_ns: int, spans: int) -> bool:
         """Learn from an ended trace. Returns whether it was unusually slow."""
@@ -43,14 +45,14 @@ class Budget:
         if self._allowance < _ALLOWANCE_SPANS:
             earned = time_ns * _SHARE / self._span_cost_ns
             self._allowance = min(_ALLOWANCE_SPANS, self._allowance + earned)
-        if self._every is None and self.seen % 16 == 0:
+        if self._every is None and self.seen % 8 == 0:
             needed = self._usual_spans * self._span_cost_ns / (_SHARE * max(self._usual_ns, 1))
             self._stride = 1 << int(needed - 1e-9).bit_length()
         return slow
 
-    def afford(self, spans: int) -> bool:
-        """Pay for a failed or slow trace from the allowance, if that reaches."""
-        if self._allowance < spans:
+    def afford(self, spans: int, *, failed: bool = False) -> bool:
+        """Pay for an unusual trace from the allowance. One that `failed` may overdraw it."""
+        if self._allowance + failed * _ALLOWANCE_SPANS / 2 < spans:
             return False
         self._allowance -= spans
         return True

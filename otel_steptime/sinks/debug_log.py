@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+import sys
 
-from otel_steptime.diagnostics import logger
+from otel_steptime.diagnostics import has_room, logger
 from otel_steptime.fold.finished import Batch
 from otel_steptime.record.tape import Outcome
 from otel_steptime.stats.units import duration
@@ -17,6 +18,6 @@ class DebugLog:
 
     def take(self, batch: Batch) -> None:
         for section in batch.sections if self.wanted else ():
-            if section.outcome is not Outcome.DISCARDED:
+            if section.outcome is not Outcome.DISCARDED and has_room(sys.stderr):
                 path = "/".join(section.node.path)
                 logger.debug("steptime: %s took %s", path, duration(section.duration_ns / 1e9))

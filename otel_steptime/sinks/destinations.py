@@ -6,14 +6,16 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, TracerProvider
 
 from otel_steptime import attributes as names
 from otel_steptime.sinks import exporter_quirks
-from otel_steptime.sinks.spans import Parcel, SpanMaker
+from otel_steptime.sinks.answers import Answer
+from otel_steptime.sinks.delivery import Delivery
+from otel_steptime.sinks.otlp import Target
+from otel_steptime.sinks.spans import Parcel, SpanMaker, launcher_link
 from otel_steptime.stats.totals import Identity
 
 
@@ -26,63 +28,66 @@ def default_service_name() -> str:
     return str(named or (script if script[:1].isalnum() else "python"))
 
 
+def resource_of(identity: Identity, environment: Resource) -> Resource:
+    ours = {
+        "service.name": identity.service,
+        "process.pid": os.getpid(),
+        names.RUN_ID: identity.run_id,
+        names.RANK: identity.rank,
+        names.LOCAL_RANK: identity.local_rank,
+        names.WORLD_SIZE: identity.world_size,
+    }
+    resource = Resource({"host.name": identity.host or ""}).merge(environment)
+    return resource.merge(Resource({k: v for k, v in ours.items() if v is not None}))
+
+
 class Destination:
     """Makes SDK spans for an exporter, or else through the user's provider."""
 
     def __init__(
-        self, name: str, target: Any, epoch_ns: int, identity: Callable[[], Identity]
+        self, place: Target | TracerProvider, epoch_ns: int, identity: Callable[[], Identity]
     ) -> None:
-        self.name = name
-        self._target = target
-        self._is_provider = hasattr(target, "get_tracer")
+        self.name = place.name if isinstance(place, Target) else "the tracer provider"
+        self._place = place
         self._epoch_ns = epoch_ns
         self._identity = identity
         self._collector = _Collector()
-        self._reasons: list[str] = []
-        self._environment = Resource.create()  # now: it uses a thread pool, which exit forbids
+        # The variables are read now. A resource also needs a thread pool, which exit forbids.
+        self._environment, self._limits, self._launcher = (
+            Resource.create(),
+            SpanLimits(),
+            launcher_link(),
+        )
+        self._sampler = TracerProvider(resource=self._environment, shutdown_on_exit=False).sampler
         self._renew()
         exporter_quirks.keep_off_global_random()
 
     def _renew(self) -> None:
         self._made_for = identity = self._identity()
-        ours = {
-            "service.name": identity.service,
-            "process.pid": os.getpid(),
-            names.RUN_ID: identity.run_id,
-            names.RANK: identity.rank,
-            names.LOCAL_RANK: identity.local_rank,
-            names.WORLD_SIZE: identity.world_size,
-        }
-        resource = Resource({"host.name": identity.host or ""}).merge(self._environment)
-        resource = resource.merge(Resource({k: v for k, v in ours.items() if v is not None}))
-        provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        provider.add_span_processor(self._collector)
-        provider = self._target if self._is_provider else provider
-        self._maker = SpanMaker(provider, self._epoch_ns, identity)
+        provider = self._place
+        if isinstance(provider, Target):
+            resource = resource_of(identity, self._environment)
+            provider = TracerProvider(self._sampler, resource, False, span_limits=self._limits)
+            provider.add_span_processor(self._collector)
+        self._maker = SpanMaker(provider, self._epoch_ns, identity, self._launcher)
 
-    def send(self, parcels: list[Parcel]) -> tuple[int, int]:
-        """Returns how many spans were taken, and how many the sampler left out."""
+    def prepare(self, parcels: list[Parcel]) -> tuple[Delivery, int]:
+        """Their spans, ready to be sent, and how many of them the sampler has left out."""
         if self._made_for != self._identity():  # the process group has come up since
             self._renew()
-        spans = self._collector.spans = []
-        sampled = sum(self._maker.make(parcel) for parcel in parcels)
-        unsampled = sum(parcel.size for parcel in parcels) - sampled
-        del self._reasons[1:]  # the first since the last success is the one to tell
-        taken = not spans or exporter_quirks.export_quietly(self._target, spans, self._reasons)
-        if taken:
-            self._reasons.clear()
-        self._collector.spans = []
-        if not taken:  # the exporter's caught exceptions hold these in cycles, for a long time
-            spans.clear()
-            parcels.clear()
-        return sampled * taken, unsampled
-
-    def trouble(self) -> str:
-        return next(iter(self._reasons[:1]), "it does not take them fast enough")
+        made = [self._maker.make(parcel) for parcel in parcels]
+        spans, self._collector.spans = self._collector.spans, []
+        unsampled = sum(each.count(False) for each in made)
+        if isinstance(self._place, Target):
+            return Delivery(spans, self._place.export), unsampled
+        # The provider has them already.
+        return Delivery([s for each in made for s in each if s], lambda _: Answer()), unsampled
 
     def close(self) -> None:
-        # A provider is the user's to shut down.
-        self._target.force_flush() if self._is_provider else self._target.shutdown()
+        if isinstance(self._place, Target):
+            self._place.exporter.shutdown()
+        else:
+            self._place.force_flush()  # it is the user's to shut down
 
 
 class _Collector(SpanProcessor):

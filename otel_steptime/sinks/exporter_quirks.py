@@ -1,25 +1,22 @@
-"""Two things that the official OTLP exporters do to a job, and that no public setting turns off.
+"""What we need of the official OTLP exporters, and that no public setting gives.
 
-This is the only place that reaches into OpenTelemetry's modules. Both have a test.
+This is the only place that reaches into them. Each has a test.
 """
 
 from __future__ import annotations
 
 import logging
 import random
-import re
 import sys
 import threading
-from collections.abc import Sequence
-
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
-
-from otel_steptime.diagnostics import describe
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 _PREFIX = "opentelemetry.exporter.otlp."
-_LOGGERS = ("proto.http.trace_exporter", "proto.grpc.exporter", "common.http")
-_RETRY_TALK = r"^Transient error | encountered while exporting.*|^Failed to export \w+ batch "
+_LOGGERS = [
+    _PREFIX + n for n in ("proto.http.trace_exporter", "proto.grpc.exporter", "common.http")
+]
 _listening = threading.local()
 
 
@@ -30,34 +27,25 @@ def keep_off_global_random() -> None:
             vars(module)["random"] = random.Random()
 
 
-def export_quietly(
-    exporter: SpanExporter, spans: Sequence[ReadableSpan], reasons: list[str]
-) -> bool:
-    """They log every retry. Those lines go to `reasons` as they come, not to the job's log."""
-    for name in _LOGGERS:
-        logging.getLogger(_PREFIX + name).addFilter(_divert)
-    _listening.reasons = reasons
+def wrap_stub(grpc_exporter: Any, wrap: Callable[[Any], Any]) -> None:
+    """The gRPC exporter throws the collector's answer away, and has no hook for it."""
+    grpc_exporter._client = wrap(grpc_exporter._client)
+
+
+@contextmanager
+def logging_to(lines: list[str]) -> Iterator[None]:
+    """They log every retry, and urllib3 every address. This thread's lines go to `lines`."""
+    for name in (*_LOGGERS, "urllib3.connectionpool", "urllib3.connection"):
+        logging.getLogger(name).addFilter(_divert)
+    _listening.lines = lines
     try:
-        if exporter.export(spans) is SpanExportResult.SUCCESS:
-            return True
-        reasons.append("the exporter reported a failure")
-    except Exception as error:  # older OTLP exporters raise where a connection is refused
-        reasons.append(_gist(f"{type(error).__name__}: {describe(error)}"))
+        yield
     finally:
-        _listening.reasons = None
-    return False
+        _listening.lines = None
 
 
 def _divert(record: logging.LogRecord) -> bool:
-    reasons = getattr(_listening, "reasons", None)
-    if reasons is not None:
-        reasons.append(_gist(record.getMessage()))
-    return reasons is None
-
-
-def _gist(message: str) -> str:
-    known = re.search(
-        r"Connection refused|certificate verify failed|Failed to resolve|(Read |Connect )timed out",
-        message,
-    )
-    return (known[0] if known else re.sub(_RETRY_TALK, "", message))[:200].rstrip(". ")
+    lines = getattr(_listening, "lines", None)
+    if lines is not None:
+        lines.append(record.getMessage())
+    return lines is None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import functools
 import itertools
 import json
@@ -23,7 +22,6 @@ from otel_steptime.stats.totals import Identity, Totals
 
 MARKER = "run.json"
 SUMMARY = "summary.json"
-MAX_SPANS_BYTES = 1 << 30
 
 
 def totals_file(folder: Path, rank: int) -> Path:
@@ -50,9 +48,13 @@ class RunFolder(SpanExporter):
             raise ValueError(
                 f"run_dir must be a folder that can be written, got {str(top)!r}: {error.strerror}"
             ) from None
+        from otel_steptime.sinks.span_files import SpanFiles  # protobuf is slow to import
+
+        self._new_span_files = SpanFiles
         self.path: Path | None = None
         self._top = top
         self._final = False
+        self._span_files: SpanFiles | None = None
         self._identity: Identity | None = None
         self._claimed = threading.Event()
         self._lock = threading.RLock()
@@ -72,6 +74,7 @@ class RunFolder(SpanExporter):
                 self.path = next(
                     each for each in itertools.chain([self._top], beside) if _take(each, identity)
                 )
+                self._span_files = self._new_span_files(spans_file(self.path, identity.rank))
             finally:
                 self._claimed.set()
 
@@ -91,20 +94,13 @@ class RunFolder(SpanExporter):
             self._final = final
             if final:
                 self.writer.hurried.set()
-            self.writer.submit(functools.partial(_write, path, identity, totals, summary, done))
+            self.writer.submit(functools.partial(_prepare, path, identity, totals, summary, done))
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        line = _otlp_json(spans).encode() + b"\n"
         self._claimed.wait()
-        if self.path is None or self._identity is None:
+        if self._span_files is None:
             return SpanExportResult.FAILURE
-        with spans_file(self.path, self._identity.rank).open("ab", buffering=0) as file:
-            size = file.tell()
-            if size > MAX_SPANS_BYTES:
-                raise OSError("the spans file has reached its limit of 1 GiB")
-            if file.write(line) != len(line):
-                file.truncate(size)  # half a line would spoil the next one too
-                raise OSError("the disk is full")
+        self._span_files.add(spans)
         return SpanExportResult.SUCCESS
 
     def shutdown(self) -> None:
@@ -133,18 +129,24 @@ def _take(folder: Path, identity: Identity) -> bool:
     return True
 
 
-def _write(
+def _prepare(
     folder: Path,
     identity: Identity,
     totals: Totals,
     summary: Callable[[], Summary] | None,
     done: bool,
-) -> None:
-    _replace(totals_file(folder, identity.rank), totals_to_json(totals))
+) -> Callable[[], None]:
+    texts = {totals_file(folder, identity.rank): totals_to_json(totals)}
     if summary is not None:
-        _replace(folder / SUMMARY, to_json(summary().to_dict(), indent=1, allow_nan=False))
-    if done and identity.world_size > 1:
-        done_file(folder, identity.rank).touch()
+        texts[folder / SUMMARY] = to_json(summary().to_dict(), indent=1, allow_nan=False)
+
+    def write() -> None:
+        for path, text in texts.items():
+            _replace(path, text)
+        if done and identity.world_size > 1:
+            done_file(folder, identity.rank).touch()
+
+    return write
 
 
 def _replace(path: Path, text: str) -> None:
@@ -154,19 +156,3 @@ def _replace(path: Path, text: str) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def _otlp_json(spans: Sequence[ReadableSpan]) -> str:
-    # OpenTelemetry's JSON encoder is a beta that pins one version of the SDK. OTLP's JSON is
-    # protobuf's, but for its enums, which are numbers, and its ids, which are hex.
-    from google.protobuf.json_format import MessageToDict
-    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-
-    request = MessageToDict(encode_spans(spans), use_integers_for_enums=True)
-    for resource in request["resourceSpans"]:
-        for scope in resource["scopeSpans"]:
-            for span in scope["spans"]:
-                for item in (span, *span.get("links", ())):
-                    for key in item.keys() & {"traceId", "spanId", "parentSpanId"}:
-                        item[key] = base64.b64decode(item[key]).hex()
-    return json.dumps(request, separators=(",", ":"))

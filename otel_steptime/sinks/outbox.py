@@ -6,6 +6,7 @@ up an exit for 30 s.
 
 from __future__ import annotations
 
+import random
 import threading
 import time
 from collections import deque
@@ -14,11 +15,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from otel_steptime.diagnostics import OwnThread, guard, warn
+from otel_steptime.sinks.delivery import Delivery
 from otel_steptime.stats.totals import Export
 
 if TYPE_CHECKING:
     from otel_steptime.sinks.destinations import Destination
     from otel_steptime.sinks.spans import Parcel
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15.0
+_QUIET_OUTAGE_S = 10.0  # a shorter one is not worth a warning
+_jitter = random.SystemRandom()  # so that many ranks do not all come back at once
 
 
 @dataclass(frozen=True)
@@ -34,17 +40,21 @@ class Outbox:
         self._batching = batching
         self._queue: deque[Parcel] = deque()
         self._wake = threading.Event()
-        self._closing = False
+        self._closing = threading.Event()
         self._final: tuple[int, int, int] | None = None
         self._last_success = 0.0
+        self._not_before = 0.0  # what the collector has asked for
+        self._trouble = ""
         # Each count has one writer: the first two the fold, the rest our thread.
         self._put = self._refused = 0
         self._taken = self._sent = self._failed = self._unsampled = 0
         self._thread = OwnThread("export", self._work)
         self._thread.start()  # now, because no thread can be started at exit
 
-    def has_room(self, spans: int) -> bool:
-        return not self._queue or self._put - self._taken + spans <= self._batching.queue_spans
+    def has_room(self, parcel: Parcel) -> bool:
+        """A full queue still has some for a failure, which may be the job's last word."""
+        room = self._batching.queue_spans * (1.25 if parcel.trace.always_export else 1)
+        return not self._queue or self._put - self._taken + parcel.size <= room
 
     def put(self, parcel: Parcel) -> None:
         self._put += parcel.size * parcel.counted
@@ -59,7 +69,7 @@ class Outbox:
         while True:
             self._wake.wait(self._batching.delay_s)
             self._wake.clear()
-            closing = self._closing
+            closing = self._closing.is_set()
             while self._queue and self._final is None:
                 self._send_batch()
             if closing:
@@ -69,46 +79,70 @@ class Outbox:
 
     def _send_batch(self) -> None:
         parcels = [self._queue.popleft()]
-        counted = parcels[0].counted
-        size = parcels[0].size
+        counted, size = parcels[0].counted, parcels[0].size
         while counted and self._queue and self._queue[0].counted:
             if size + self._queue[0].size > self._batching.batch_spans:
                 break
             parcels.append(self._queue.popleft())
             size += parcels[-1].size
         self._taken += size * counted
-        sent = unsampled = 0
-        with guard(f"the export to {self._destination.name}"):
-            sent, unsampled = self._destination.send(parcels)
-            if sent + unsampled < size:
-                self._warn()
-        if counted:
-            self._sent += sent
-            self._unsampled += unsampled
-            self._failed += size - sent - unsampled
-        if sent + unsampled == size:
+        settled = self._sent + self._unsampled
+
+        def on_sent(spans: int) -> None:
+            self._sent += spans * counted
             self._last_success = time.monotonic()
 
-    def _warn(self) -> None:
-        name = self._destination.name
+        with guard(f"the export to {self._destination.name}"):
+            delivery, unsampled = self._destination.prepare(parcels)
+            self._unsampled += unsampled * counted
+            on_sent(0) if unsampled == size else self._deliver(delivery, on_sent)
+            self._trouble = delivery.loss or self._trouble
+            if delivery.sent + unsampled < size:
+                self._warn()
+        self._failed += size * counted - (self._sent + self._unsampled - settled)
+
+    def _deliver(self, delivery: Delivery, on_sent: Callable[[int], None]) -> None:
+        """Through an outage, the batch is kept until newer spans need its room."""
+        refused, began, pause_s = self._refused, time.monotonic(), _FIRST_PAUSE_S
+        while self._final is None:
+            if (wait_s := self._not_before - time.monotonic()) > 0:
+                time.sleep(min(wait_s, 1))
+                continue
+            answer = delivery.attempt(on_sent)
+            self._trouble = answer.reason if answer else ""
+            if answer is None:
+                return
+            self._not_before = time.monotonic() + answer.retry_after_s
+            if not answer.retry_after_s and time.monotonic() - began > _QUIET_OUTAGE_S:
+                self._warn("cannot be sent", "They are kept for as long as there is room")
+            if self._closing.wait(pause_s * _jitter.uniform(0.5, 1)):
+                time.sleep(_FIRST_PAUSE_S / 2)
+            elif self._refused > refused:
+                return
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    def _warn(
+        self, what: str = "are being lost on the way", outlook: str = "The job goes on"
+    ) -> None:
+        name, trouble = self._destination.name, self._trouble or "it does not take them fast enough"
         warn(
-            f"spans are being lost on the way to {name}: {self._destination.trouble()}. "
-            "The job goes on, and the summary is complete.",
+            f"spans {what} to {name}: {trouble}. {outlook}, and the summary is complete.",
             key=f"the export to {name}",
         )
 
     def begin_closing(self) -> None:
-        self._closing = True
-        self._last_success = time.monotonic()
-        self._wake.set()
+        if not self._closing.is_set():
+            self._last_success = time.monotonic()
+            self._closing.set()
+            self._wake.set()
 
     def close(self, patience_s: float, deadline: Callable[[], float]) -> None:
         """Wait for as long as batches keep being taken, each within `patience_s` of the last."""
         while self._thread.is_alive():
-            left = min(self._last_success + patience_s, deadline()) - time.monotonic()
-            if left <= 0:
+            until = min(self._last_success + patience_s, deadline())
+            if until <= max(time.monotonic(), self._not_before):
                 break
-            self._thread.join(min(left, 0.1))
+            self._thread.join(min(until - time.monotonic(), 0.1))
         self._final = (self._sent, self._put + self._refused - self._sent - self._unsampled, 0)
         if self._final[1]:
             self._warn()
@@ -117,5 +151,5 @@ class Outbox:
         sent, failed = self._sent, self._failed
         pending = self._put - sent - failed - self._unsampled
         sent, dropped, pending = self._final or (sent, failed + self._refused, pending)
-        not_traced = ended - sent - dropped - pending
+        not_traced = max(0, ended - sent - dropped - pending)
         return Export(sent, dropped, not_traced, pending, self._destination.name)

@@ -22,11 +22,14 @@ from opentelemetry.trace import (
     get_current_span,
     set_span_in_context,
 )
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_steptime import attributes as names
+from otel_steptime.diagnostics import guard, warn
 from otel_steptime.fold.finished import Batch, FinishedSection, FinishedStep, Trace
 from otel_steptime.fold.tally import MAX_TRACE_SPANS
 from otel_steptime.record.tape import Block, Outcome, StepId
+from otel_steptime.settings import variable
 from otel_steptime.sinks.budget import Budget
 from otel_steptime.sinks.ids import Ids, preset_ids
 from otel_steptime.sinks.outbox import Outbox
@@ -34,6 +37,7 @@ from otel_steptime.stats.loops import Receipt
 from otel_steptime.stats.totals import Export, Identity
 
 _SAMPLED, _UNSAMPLED = TraceFlags(TraceFlags.SAMPLED), TraceFlags(TraceFlags.DEFAULT)
+_MAKING = guard("making a span")
 _REMEMBERED = 4096
 _DISCARDED = Outcome.DISCARDED
 
@@ -63,10 +67,11 @@ class SpanSink:
         self._budgets: dict[Hashable, Budget] = {}
         self._promised: dict[Hashable, tuple[int, bool]] = {}  # a running trace's id and sampling
         self._sent: dict[Hashable, int] = {}  # the latest traces' ids, for sections that come late
-        self._receipts: dict[StepId, Receipt] = {}  # of the latest batch
+        self._receipts: dict[StepId, Receipt] = {}
 
     def take(self, batch: Batch) -> None:
-        self._receipts = {}
+        if len(self._receipts) > 256:  # the summary has asked for those long ago
+            self._receipts = {}
         for trace in batch.traces if self.outboxes else ():
             root, step = trace.root, trace.step
             promise = self._promised.pop(trace.key, None)
@@ -83,7 +88,8 @@ class SpanSink:
                 wanted = promise[1] if promise else self._is_routine(budget, trace.key)
                 size = min(len(trace.inside) + 1, MAX_TRACE_SPANS)
                 slow = budget.observe(step.time_ns if step else root.duration_ns, size)
-                if wanted or ((slow or trace.always_export) and budget.afford(size)):
+                unusual = slow or trace.always_export or root.outcome is Outcome.INTERRUPTED
+                if wanted or (unusual and budget.afford(size, failed=trace.always_export)):
                     trace_id = promise[0] if promise else self._trace_id(trace.key)
                     if self._send(trace, trace_id, slow=slow):
                         _remember(self._sent, trace.key, trace_id)
@@ -112,7 +118,7 @@ class SpanSink:
         self._queue(Parcel(trace, self._trace_id(notice.key), [notice], self._ids, counted=False))
 
     def _queue(self, parcel: Parcel) -> bool:
-        willing = [outbox for outbox in self.outboxes if outbox.has_room(parcel.size)]
+        willing = [outbox for outbox in self.outboxes if outbox.has_room(parcel)]
         for outbox in self.outboxes:
             outbox.put(parcel) if outbox in willing else outbox.refuse(parcel)
         return bool(willing)
@@ -158,7 +164,10 @@ class SpanSink:
 
 
 class SpanMaker:
-    def __init__(self, provider: TracerProvider, epoch_ns: int, identity: Identity):
+    def __init__(
+        self, provider: TracerProvider, epoch_ns: int, identity: Identity, launcher: Link | None
+    ) -> None:
+        self._launcher = launcher
         version = next((each.version for each in distributions(name="otel-steptime")), None)
         self._tracer = provider.get_tracer("otel_steptime", version)
         if isinstance(self._tracer, Tracer):
@@ -166,8 +175,8 @@ class SpanMaker:
         self._epoch_ns = epoch_ns
         self._identity = identity
 
-    def make(self, parcel: Parcel) -> int:
-        """Start and end each span through the tracer. Returns how many the sampler kept."""
+    def make(self, parcel: Parcel) -> list[bool]:
+        """Start and end each span through the tracer. Returns whether the sampler kept each."""
         members = {section.key for section in parcel.sections}
         # A discarded section has no span, so its children hang from the section around it.
         skipped = {s.key: s.parent_key for s in parcel.trace.inside if s.key not in members}
@@ -177,7 +186,7 @@ class SpanMaker:
             while parent in skipped:
                 parent = skipped[parent]
             children[parent if parent in members else None].append(section)
-        sampled = 0
+        sampled = []
         # Depth first, as they ran: a processor on the provider then sees what it would have.
         stack: list[tuple[FinishedSection, Span | None, Span | None]] = [
             (section, None, None) for section in reversed(children[None])
@@ -187,10 +196,13 @@ class SpanMaker:
             if span is not None:
                 span.end(section.start_ns + section.duration_ns + self._epoch_ns)
                 continue
-            span = self._start(section, parent_span, parcel)
-            sampled += span.get_span_context().trace_flags.sampled
-            stack.append((section, None, span))
-            stack += [(child, span, None) for child in reversed(children[section.key])]
+            with _MAKING:
+                span = self._start(section, parent_span, parcel)
+                sampled.append(span.get_span_context().trace_flags.sampled)
+                stack.append((section, None, span))
+            stack += [
+                (child, span or parent_span, None) for child in reversed(children[section.key])
+            ]
         return sampled
 
     def _start(self, section: FinishedSection, parent: Span | None, parcel: Parcel) -> Span:
@@ -202,6 +214,8 @@ class SpanMaker:
         if section is trace.root:
             if link := foreign if foreign and foreign.is_valid else parcel.link:
                 links.append(Link(link))
+            if self._launcher:
+                links.append(self._launcher)
             if trace.left_out:
                 values[names.SPANS_LEFT_OUT] = trace.left_out
             if trace.step:
@@ -232,6 +246,16 @@ class SpanMaker:
         return span
 
 
+def launcher_link() -> Link | None:
+    """To the span of a pipeline that has launched this job, where it says so."""
+    keys = ("traceparent", "tracestate")
+    carrier = {key: value for key in keys if (value := variable(key.upper()))}
+    context = get_current_span(TraceContextTextMapPropagator().extract(carrier)).get_span_context()
+    if "traceparent" in carrier and not context.is_valid:
+        warn("TRACEPARENT must be a W3C trace context, as 00-<trace>-<span>-01: it is ignored.")
+    return Link(context) if context.is_valid else None
+
+
 def _attributes(section: FinishedSection, identity: Identity) -> dict[str, Any]:
     values = dict(section.notes.attributes or {})  # first, since the SDK's limit drops the oldest
     device = section.device
@@ -253,7 +277,7 @@ def _attributes(section: FinishedSection, identity: Identity) -> dict[str, Any]:
 def _step_attributes(step: FinishedStep, *, slow: bool) -> dict[str, Any]:
     values = {names.LOOP: step.id.loop, names.STEP: step.id.number, names.WARMUP: step.warmup}
     if step.completed:
-        values |= {names.COUNT + unit: amount for unit, amount in step.counts.items()}
+        values |= {names.COUNT + unit: names.finite(n) for unit, n in step.counts.items()}
     where_they_apply = {
         names.UNCOUNTED: names.join_path(sorted(step.uncounted)),
         names.INTERRUPTED: step.section.outcome is Outcome.INTERRUPTED,

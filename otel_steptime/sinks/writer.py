@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -9,39 +10,36 @@ from collections.abc import Callable
 from otel_steptime.diagnostics import OwnThread, guard, warn
 
 _WHAT = "writing the run folder"
+Write = Callable[[], None]
 
 
 class Writer:
     """Each write outdates the one before, so only the latest waits its turn."""
 
     def __init__(self) -> None:
-        self._next: Callable[[], None] | None = None
-        self._busy_since: float | None = None
-        self._stopping = False
+        self._next: Callable[[], Write] | None = None
+        self._busy = self._stopping = False
+        self._writing_since = math.inf
         self._changed = threading.Condition()
         self.hurried = threading.Event()
         # Now, because no thread can be started at exit.
         OwnThread("folder", self._work, self.hurried).start()
 
-    def submit(self, write: Callable[[], None]) -> None:
+    def submit(self, prepare: Callable[[], Write]) -> None:
+        """`prepare` works out the files' text, which is no fault of the disk's."""
         with self._changed:
-            self._next = write
-            if self._busy_since is None:
-                self._busy_since = time.monotonic()
+            self._next, self._busy = prepare, True
             self._changed.notify_all()
 
     def flush(self, patience_s: float) -> bool:
         """Wait for the writes. False once one of them has taken `patience_s`."""
         with self._changed:
-            while self._busy_since is not None:
-                left = self._busy_since + patience_s - time.monotonic()
-                if left <= 0:
-                    warn(
-                        "the run folder's disk does not answer: its files may be out of date.",
-                        key=_WHAT,
-                    )
+            while self._busy:
+                if time.monotonic() - self._writing_since > patience_s:
+                    problem = "the run folder's disk does not answer: its files may be out of date."
+                    warn(problem, key=_WHAT)
                     return False
-                self._changed.wait(min(left, threading.TIMEOUT_MAX))
+                self._changed.wait(0.05)
         return True
 
     def stop(self) -> None:
@@ -53,11 +51,13 @@ class Writer:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._next or self._stopping)
-                write, self._next = self._next, None
-            if write is None:
+                prepare, self._next = self._next, None
+            if prepare is None:
                 return
             with guard(_WHAT):
+                write = prepare()
+                self._writing_since = time.monotonic()
                 write()
             with self._changed:
-                self._busy_since = None if self._next is None else time.monotonic()
+                self._busy, self._writing_since = self._next is not None, math.inf
                 self._changed.notify_all()

@@ -15,6 +15,9 @@ from otel_steptime.diagnostics import give_way, on_own_thread
 
 T = TypeVar("T")
 Loader = Callable[[Any], Any]
+# Step numbers, moments and a finding's own facts. No other number is ever below zero.
+_SIGNED = {"step", "number", "first_step", "max_step", "first_ns", "last_ns", "start_ns", "start_s"}
+_SIGNED |= {"facts", "buckets"}
 
 
 class MalformedError(ValueError):
@@ -81,7 +84,7 @@ class Codec:
         if kind in (str, bool):
             return functools.partial(_exactly, kind)
         if kind is int:
-            return int
+            return _whole
         return _finite if kind is float else lambda data: data
 
     def _dataclass_loader(self, kind: Any) -> Loader:
@@ -92,7 +95,11 @@ class Codec:
         def load_fields(data: Any) -> Any:
             if missing := [key for key in required if key not in _exactly(dict, data)]:
                 raise ValueError(f"the key {missing[0]!r} is missing")
-            return kind(**{key: loaders[key](item) for key, item in data.items() if key in keys})
+            fields = {key: loaders[key](item) for key, item in data.items() if key in keys}
+            for key in fields.keys() - _SIGNED:
+                if _is_negative(fields[key]):
+                    raise ValueError(f"{key!r} is negative")
+            return kind(**fields)
 
         return load_fields
 
@@ -109,10 +116,22 @@ def to_json(data: Any, **options: Any) -> str:
     return "".join(chunks)
 
 
+def _is_negative(value: Any) -> bool:
+    if type(value) is dict:
+        return any(type(each) in (int, float) and each < 0 for each in value.values())
+    return type(value) in (int, float) and value < 0
+
+
 def _exactly(kind: type, data: Any) -> Any:
     if not isinstance(data, kind):
         raise TypeError(f"expected {kind.__name__}, found {type(data).__name__}")
     return data
+
+
+def _whole(data: Any) -> int:
+    if abs(number := int(data)) > 2**100:
+        raise ValueError("a number is impossibly large")
+    return number
 
 
 def _finite(data: Any) -> float:

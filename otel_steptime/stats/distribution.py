@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, field
@@ -28,13 +27,13 @@ class Distribution:
     pending: list[int] = field(default_factory=list, compare=False)
 
     def settle(self) -> None:
-        self.extend(self.pending)
-        self.pending.clear()
+        values, self.pending[:] = self.pending[:], ()
+        self.extend(values)
 
     def copy(self) -> Distribution:
-        copy = dataclasses.replace(self, buckets=dict(self.buckets), pending=self.pending[:])
-        copy.settle()
-        return copy
+        """Quick, since the fold waits meanwhile. It is yet to be settled."""
+        figures = self.count, self.total, self.squares, self.min, self.max
+        return Distribution(*figures, dict(self.buckets), self.pending[:])
 
     def extend(self, values: list[int]) -> None:
         """Add nanosecond values. Sorts `values` in place."""

@@ -8,7 +8,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from otel_steptime.diagnostics import give_way
 from otel_steptime.fold.finished import FinishedStep
 from otel_steptime.fold.tree import Node
 from otel_steptime.record.tape import Outcome
@@ -174,10 +173,8 @@ class LoopAccumulator:
     def totals(self) -> LoopTotals:
         """A copy, which later steps leave alone."""
         totals, replace = self.running_totals, dataclasses.replace
-        parts = []
-        for column in sorted(self._by_path.values(), key=lambda column: column.order):
-            parts.append(replace(column.part, times=column.part.times.copy()))
-            give_way()
+        parts = [c.part for c in sorted(self._by_path.values(), key=lambda column: column.order)]
+        parts = [part for part in parts if part.times.count or part.times.pending]
         slowest = [
             replace(step, trace_id=receipt.trace_id)
             for kept in self._slowest.values()
@@ -189,7 +186,7 @@ class LoopAccumulator:
             step=totals.step.copy(),
             data=totals.data.copy(),
             other=totals.other.copy(),
-            parts=[part for part in parts if part.times.count],
+            parts=[Part(p.path, p.category, p.times.copy()) for p in parts],
             units={name: replace(unit) for name, unit in totals.units.items()},
             history=totals.history[:-1] + growing,
             slowest=sorted(slowest, key=lambda step: (-step.time_ns, step.number)),

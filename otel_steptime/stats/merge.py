@@ -35,6 +35,7 @@ class Merger:
         self._unfinished: list[int] = []
 
     def add(self, totals: Totals) -> None:
+        totals.settle()
         if not self._hosts:
             self._notes = totals.notes
             self._pooled = dataclasses.replace(

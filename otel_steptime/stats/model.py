@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from otel_steptime.imports import own_imports
 from otel_steptime.stats.codec import Codec, MalformedError
 from otel_steptime.stats.totals import Choice, Export, Path
 
@@ -188,16 +189,18 @@ class Summary:
 
     # Users print a summary, so here alone the model reaches for a renderer.
     def __str__(self) -> str:
-        from otel_steptime.report import text
+        with own_imports():
+            from otel_steptime.report import text
 
-        return text.render(self)
+            return text.render(self)
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from otel_steptime.report import text
+        with own_imports():
+            from otel_steptime.report import text
 
-        return text.render_for_notebook(self)
+            return text.render_for_notebook(self)
 
 
 def summary_from_dict(data: dict[str, Any]) -> Summary:
@@ -221,4 +224,9 @@ def summary_from_dict(data: dict[str, Any]) -> Summary:
         raise MalformedError("a section's path is empty")
     if summary.run.main_loop not in (None, *summary.loops):
         raise MalformedError("its main loop is not among its loops")
+    if any(row.count for row in summary.sections) and not summary.categories:
+        raise MalformedError("it has sections and no categories")
+    for loop in loops:
+        if loop.steady_steps > loop.steps or not all(point.steps for point in loop.history):
+            raise MalformedError("a loop's numbers of steps contradict each other")
     return summary

@@ -87,7 +87,7 @@ class SummaryProcessor(SpanProcessor):
 
     def take(self, batch: Batch) -> None:
         """Every section is counted here, exactly once."""
-        rows, self.calls = self._rows, self.calls + len(batch.sections)
+        rows = self._rows
         for section in batch.sections:
             node, _, duration_ns, _, _, _, _, device, outcome, _, overlap, spill, notes = section
             row = rows.get(node) or self._row(node)
@@ -95,8 +95,8 @@ class SummaryProcessor(SpanProcessor):
                 self._row(node.parent or node).overlap_ns += overlap
             if outcome is _DISCARDED:
                 row.uncounted_ns += duration_ns
-                self.calls -= 1
                 continue
+            self.calls += 1
             row.times.pending.append(duration_ns)
             if spill:
                 row.overlap_ns += spill
@@ -148,7 +148,6 @@ class SummaryProcessor(SpanProcessor):
         for node, row in sorted(self._rows.items(), key=lambda item: item[0].order):
             uncounted_ns = row.uncounted_ns + standing.unfinished.get(node, 0)
             rows.append(dataclasses.replace(row, times=row.times.copy(), uncounted_ns=uncounted_ns))
-            give_way()
         return Totals(
             timing="host" if all(row.host_ns is None for row in rows) else "device",
             wall_ns=standing.wall_ns,
@@ -162,6 +161,7 @@ class SummaryProcessor(SpanProcessor):
 
 
 def summarize(totals: Totals) -> model.Summary:
+    totals.settle()
     sections, self_times = _section_rows(totals.rows)
     total_s = sum(row.total_s for row in sections if len(row.path) == 1)
     identity, compiles = totals.identity, totals.compiles

@@ -35,6 +35,7 @@ _CODEC = Codec(SCHEMA)
 
 
 def totals_to_json(totals: t.Totals) -> str:
+    totals.settle()
     if totals.identity.rank:  # the job's history is rank 0's
         loops = [
             dataclasses.replace(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import astuple, dataclass, field
 
+from otel_steptime.diagnostics import give_way
 from otel_steptime.stats.distribution import Distribution
 
 Path = tuple[str, ...]
@@ -166,3 +167,11 @@ class Totals:
     data_parallel_size: int | None = None
     finished: bool = False
     notes: list[str] = field(default_factory=list)
+
+    def settle(self) -> None:
+        """Call it before reading any distribution."""
+        holders: list[Row | Part] = [*self.rows, *(p for loop in self.loops for p in loop.parts)]
+        own = [times for loop in self.loops for times in (loop.step, loop.data, loop.other)]
+        for times in own + [holder.times for holder in holders]:
+            times.settle()
+            give_way()

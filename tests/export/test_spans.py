@@ -129,3 +129,14 @@ def test_a_failed_batch_is_freed_though_the_exporter_keeps_its_frames(start, war
     spend(start(exporter=exporter).clock, "a", 1)
     st.shutdown()
     assert exporter.span() is None and len(warnings_()) == 1
+
+
+def test_very_large_steps_are_traced_for_less_than_the_first_hundred(start, warnings_):
+    run = start(trace_every="auto")
+    for _ in range(30):
+        with st.step():
+            for _ in range(999):
+                spend(run.clock, "layer", 1e-4)
+    st.shutdown()
+    export = st.summary().to_dict()["export"]
+    assert export["sent"] + export["dropped"] == 10_000

@@ -1,5 +1,12 @@
 """PyTorch does the same under the instrumentation as without it."""
 
+import copy
+import inspect
+import io
+import pickle
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -90,6 +97,64 @@ def compiling_a_cast_inside_and_outside_a_module():
     return counter.frame_count
 
 
+def a_closure_with_arguments_and_attributes():
+    class Sharp(torch.optim.SGD):
+        def step(self, closure):
+            closure.calls += 1
+            kept = copy.deepcopy(closure)
+            return closure(2, power=3), closure.__name__, str(inspect.signature(closure)), kept(1)
+
+    def loss(base, power=1):
+        return base**power
+
+    loss.calls = 0
+    return Sharp(Casts().parameters()).step(loss), loss.calls
+
+
+def an_optimizer_that_takes_a_model_first():
+    class Given(torch.optim.SGD):
+        def step(self, model, batch):
+            model(batch).sum().backward()
+            return type(model), len(list(model.parameters()))
+
+    model = Casts()
+    return Given(model.parameters()).step(model, torch.ones(2))
+
+
+def pickling_what_we_wrap():
+    scaler = torch.amp.GradScaler("cpu")
+    functions = torch.save, torch.serialization.save, torch.autograd.backward, torch.export.export
+    assert all(pickle.loads(pickle.dumps(each)) is each for each in functions)
+    methods = torch.ones(2).to, torch.ones(2).cuda, scaler.step, DataLoader([1]).__iter__
+    return [pickle.loads(pickle.dumps(each)).__name__ for each in methods]
+
+
+def the_names_and_signatures_of_what_we_wrap():
+    functions = torch.save, torch.autograd.backward, torch.export.export, DataLoader.__iter__
+    functions += (torch.amp.GradScaler.step,)
+    return [(f.__name__, f.__qualname__, f.__doc__, inspect.signature(f)) for f in functions]
+
+
+def copying_an_iterator():
+    with pytest.raises(NotImplementedError) as refusal:
+        copy.deepcopy(iterator := iter(DataLoader([1])))
+    return refusal.value.args, repr(iterator).split()[0]
+
+
+class Saves(nn.Linear):
+    def forward(self, x):
+        file = io.BytesIO()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.save, self, file).result()
+        twin = copy.deepcopy(self)
+        return file.getvalue(), twin._forward_hooks, twin._forward_hooks_always_called
+
+
+def saving_a_model_in_its_forward_pass():
+    torch.manual_seed(0)
+    return Saves(2, 2)(None)
+
+
 @pytest.mark.parametrize(
     "case",
     [
@@ -103,9 +168,31 @@ def compiling_a_cast_inside_and_outside_a_module():
         the_class_of_an_iterator,
         setting_an_iterators_attribute,
         compiling_a_cast_inside_and_outside_a_module,
+        a_closure_with_arguments_and_attributes,
+        an_optimizer_that_takes_a_model_first,
+        pickling_what_we_wrap,
+        the_names_and_signatures_of_what_we_wrap,
+        copying_an_iterator,
+        saving_a_model_in_its_forward_pass,
     ],
 )
 def test_the_result_is_the_same(run, case):
     expected = case()
     with st.instrument():
         assert case() == expected
+
+
+def test_undoing_it_leaves_no_warning_filter(run):
+    with st.instrument():  # the first time, PyTorch's compiler adds filters of its own
+        pass
+    before = list(warnings.filters)
+    with st.instrument():
+        assert warnings.filters != before
+    assert warnings.filters == before
+
+
+def test_our_own_objects_can_be_pickled(run):
+    things = st.compile_backend("eager"), st.fastest(abs, round), st.steps([1, 2]), st.MultiTimer()
+    backend, fastest, steps, _ = pickle.loads(pickle.dumps(things))
+    assert torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1)) == 2
+    assert (fastest(-1), list(steps)) == (1, [1, 2])

@@ -90,8 +90,9 @@ def test_totals_that_lack_a_figure_are_refused_and_not_read_as_zero():
 
 
 # Each may import only those before it.
-LAYERS = """process attributes diagnostics torch_state record fold stats settings report sinks ranks
-sigterm stall ending engine run testing integrations cli __main__ __init__"""
+LAYERS = """imports interrupts process attributes diagnostics torch_state record fold stats settings
+otel_variables report console sinks ranks signals
+stall ending engine run testing integrations cli __main__ __init__"""
 
 
 def test_imports_run_one_way():
@@ -104,7 +105,7 @@ def test_imports_run_one_way():
                     reads_model_only = own.parts[0] != "report" or used in ("stats", "report")
                     if order.index(used) > order.index(own.parts[0]) or not reads_model_only:
                         wrong.add((own.as_posix(), used))
-    wrong -= {("process", used) for used in ("record", "run", "sigterm")}  # it holds theirs
+    wrong -= {("process", used) for used in ("record", "run", "signals")}  # it holds theirs
     assert wrong == {("stats/model", "report")}  # `str(summary)`
 
 

@@ -57,6 +57,39 @@ def train(tmp_path, service, port, protocol="http/protobuf", **env):
     return python(script(tmp_path, TRAINING), env=env)[1]
 
 
+@pytest.mark.parametrize("way", ["live", "send"])
+def test_a_loss_that_has_diverged_leaves_the_search_working(jaeger, start, tmp_path, way):
+    endpoint = jaeger.endpoint if way == "live" else None
+    start(service_name=f"nan-{way}", endpoint=endpoint, exporter=None, run_dir=tmp_path, clock=None)
+    with st.step(attributes={"loss": float("nan")}) as step:
+        step.add_event("diverged", {"norms": [1.0, float("inf")]})
+    st.shutdown()
+    if way == "send":
+        file = tmp_path / "rank-0.spans.jsonl"
+        file.write_text(file.read_text().replace('"stringValue":"NaN"', '"doubleValue":"NaN"'))
+        python("-m", "otel_steptime", "send", file, "--endpoint", jaeger.endpoint)
+    (trace,) = jaeger.wait_for(f"nan-{way}", 1)
+    assert tags(trace["spans"][0])["loss"] == "NaN"
+
+
+def test_a_trace_downloaded_from_the_v3_api_opens(jaeger, start, tmp_path):
+    start(service_name="download", endpoint=jaeger.endpoint, exporter=None, clock=None)
+    with st.step(), st.section("forward"):
+        pass
+    st.shutdown()
+    (trace,) = jaeger.wait_for("download", 2)
+    address = f"http://127.0.0.1:{jaeger.ui}/api/v3/traces/{trace['traceID']}"
+    (tmp_path / "trace.json").write_bytes(urllib.request.urlopen(address).read())
+    assert "forward" in python("-m", "otel_steptime", "report", tmp_path / "trace.json")[0]
+
+
+def test_http_sent_to_its_grpc_port_names_the_variable(jaeger, start, warnings_):
+    run = start(endpoint=f"127.0.0.1:{jaeger.grpc}", exporter=None, exit_timeout=1)
+    spend(run.clock, "a", 1)
+    st.shutdown()
+    assert "OTEL_EXPORTER_OTLP_PROTOCOL=grpc" in warnings_()[0]
+
+
 @pytest.mark.parametrize("route", ["direct", "collector"])
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
 def test_a_training_process_comes_back_whole(jaeger, collector, tmp_path, protocol, route):

@@ -2,10 +2,12 @@
 
 import gzip
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
+from google.rpc.error_details_pb2 import RetryInfo
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
@@ -20,14 +22,26 @@ class Receiver:
     def __init__(self):
         self.answer, self.delay = 200, 0
         self.spans, self.resources, self.headers, self.paths = [], [], [], []
+        self.times = []  # of each request
+        self.answer_headers, self.body = {}, None  # over HTTP
+        self.retry_after_s = None
+        self.rejects = None  # how many spans of each request, and why
+        self.refuses = None  # the name of a span that makes a whole request invalid
         self.closed = threading.Event()
 
     def take(self, request):
+        """Returns the response, or None where the request is invalid."""
         self.closed.wait(self.delay)
+        scopes = [scope for resource in request.resource_spans for scope in resource.scope_spans]
+        if any(span.name == self.refuses for scope in scopes for span in scope.spans):
+            return None
         for resource in request.resource_spans:
             self.resources.append(values(resource.resource.attributes))
             for scope in resource.scope_spans:
                 self.spans += scope.spans
+        count, why = self.rejects or (0, "")
+        partial = {"rejected_spans": count, "error_message": why() if callable(why) else why}
+        return messages.ExportTraceServiceResponse(partial_success=partial if count else None)
 
     def named(self, name):
         return [span for span in self.spans if span.name == name]
@@ -59,6 +73,8 @@ class HttpReceiver(Receiver):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
                 receiver.headers.append({k.lower(): v for k, v in self.headers.items()})
                 receiver.paths.append(self.path)
+                status, reply = receiver.answer, b""
+                receiver.times.append(time.monotonic())
                 if receiver.answer == "hang":
                     receiver.closed.wait()
                     return
@@ -67,13 +83,19 @@ class HttpReceiver(Receiver):
                     while not receiver.closed.wait(0.2):
                         self.wfile.write(b"x")
                     return
-                if receiver.answer == 200:
+                if status == 200:
                     if self.headers["Content-Encoding"] == "gzip":
                         body = gzip.decompress(body)
-                    receiver.take(messages.ExportTraceServiceRequest.FromString(body))
-                self.send_response(receiver.answer)
-                self.send_header("Content-Length", "0")
+                    response = receiver.take(messages.ExportTraceServiceRequest.FromString(body))
+                    status, reply = (200, response.SerializeToString()) if response else (400, b"")
+                reply = reply if receiver.body is None else receiver.body
+                self.send_response(status)
+                wait = {"Retry-After": receiver.retry_after_s} if receiver.retry_after_s else {}
+                headers = {"Content-Length": len(reply), **wait, **receiver.answer_headers}
+                for name, value in headers.items():
+                    self.send_header(name, str(value))
                 self.end_headers()
+                self.wfile.write(reply)
 
             def log_message(self, *_):
                 pass
@@ -102,14 +124,18 @@ class GrpcReceiver(Receiver, service.TraceServiceServicer):
 
     def Export(self, request, context):  # noqa: N802
         self.headers.append(dict(context.invocation_metadata()))
-        if self.answer in ("hang", "trickle"):
+        answer = self.answer
+        self.times.append(time.monotonic())
+        if answer in ("hang", "trickle"):
             self.closed.wait()
-        elif self.answer != 200:
+            return messages.ExportTraceServiceResponse()
+        if answer != 200:
+            if self.retry_after_s:
+                wait = RetryInfo(retry_delay={"seconds": self.retry_after_s}).SerializeToString()
+                context.set_trailing_metadata([("google.rpc.retryinfo-bin", wait)])
             codes = {401: grpc.StatusCode.UNAUTHENTICATED, 503: grpc.StatusCode.UNAVAILABLE}
-            context.abort(codes.get(self.answer, grpc.StatusCode.RESOURCE_EXHAUSTED), "no")
-        else:
-            self.take(request)
-        return messages.ExportTraceServiceResponse()
+            context.abort(codes.get(answer, grpc.StatusCode.RESOURCE_EXHAUSTED), "no")
+        return self.take(request) or context.abort(grpc.StatusCode.INVALID_ARGUMENT, "no")
 
     def stop(self):
         self._server.stop(0).wait()

@@ -1,0 +1,39 @@
+"""Gets one batch of spans to an exporter: in parts where it must, and again after an outage."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from otel_steptime.sinks.answers import Answer
+
+# Halving finds one bad span after about ten refusals in a row. Many more, and all are refused.
+_MAX_REFUSALS = 24
+
+
+class Delivery:
+    def __init__(self, spans: list[Any], export: Callable[[list[Any]], Answer]) -> None:
+        self.sent = 0
+        self.loss = ""  # why the latest span was lost
+        self._parts = [spans] if spans else []  # the next is the last
+        self._export = export
+        self._refusals = 0
+
+    def attempt(self, on_sent: Callable[[int], object] = int) -> Answer | None:
+        """Send what is left. Returns the answer where that says to try again later."""
+        while self._parts:
+            spans = self._parts[-1]
+            answer = self._export(spans)
+            if answer.retry:
+                return answer
+            self._parts.pop()
+            self._refusals = self._refusals + 1 if answer.split else 0
+            if answer.split and len(spans) > 1 and self._refusals <= _MAX_REFUSALS:
+                self._parts += spans[len(spans) // 2 :], spans[: len(spans) // 2]
+                continue
+            lost = min(answer.rejected or len(spans), len(spans)) if answer.reason else 0
+            self.loss = answer.reason or self.loss
+            if lost < len(spans):
+                self.sent += len(spans) - lost
+                on_sent(len(spans) - lost)
+        return None

@@ -1,0 +1,87 @@
+"""One rank's spans on disk. They take 1 GiB at most, and the oldest routine steps go first."""
+
+from __future__ import annotations
+
+import base64
+import errno
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from google.protobuf.json_format import MessageToDict
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.trace import ReadableSpan
+
+from otel_steptime import attributes
+
+# Two files of each kind: the one that is being written, and the one before it.
+MAX_FILE_BYTES = 384 << 20
+MAX_KEPT_BYTES = 128 << 20
+
+
+class SpanFiles:
+    def __init__(self, newest: Path) -> None:
+        self._newest = newest
+        self._older, self._kept, self._older_kept = (
+            newest.with_suffix(f".{kind}.jsonl") for kind in ("old", "kept", "kept.old")
+        )
+        # Where the slow and failed steps are, in the newest file and the one before: offset, size.
+        self._unusual: list[tuple[int, int]] = []
+        self._older_unusual: list[tuple[int, int]] = []
+
+    def add(self, spans: Sequence[ReadableSpan]) -> None:
+        unusual = {span.context.trace_id for span in spans if span.context and _is_unusual(span)}
+        kept = [span for span in spans if span.context and span.context.trace_id in unusual]
+        rest = [span for span in spans if not span.context or span.context.trace_id not in unusual]
+        rest_line, kept_line = _line(rest), _line(kept)
+        if _size(self._newest) + len(rest_line) + len(kept_line) > MAX_FILE_BYTES:
+            self._turn_over()
+        offset = _append(self._newest, rest_line + kept_line)
+        if kept:
+            self._unusual.append((offset + len(rest_line), len(kept_line)))
+
+    def _turn_over(self) -> None:
+        while self._older_unusual and self._older.exists():
+            offset, size = self._older_unusual[0]
+            if self._kept.exists() and _size(self._kept) + size > MAX_KEPT_BYTES:
+                self._kept.replace(self._older_kept)
+            with self._older.open("rb") as file:
+                file.seek(offset)
+                _append(self._kept, file.read(size))
+            del self._older_unusual[0]
+        self._newest.replace(self._older)
+        self._older_unusual, self._unusual = self._unusual, []
+
+
+def _is_unusual(span: ReadableSpan) -> bool:
+    values = span.attributes or {}
+    return not span.status.is_ok or attributes.SLOW in values or attributes.INTERRUPTED in values
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _append(path: Path, lines: bytes) -> int:
+    """Returns where they begin."""
+    with path.open("ab", buffering=0) as file:
+        offset = file.tell()
+        if file.write(lines) != len(lines):
+            file.truncate(offset)  # half a line would spoil the next one too
+            raise OSError(errno.ENOSPC, "the disk is full")
+    return offset
+
+
+def _line(spans: Sequence[ReadableSpan]) -> bytes:
+    # OpenTelemetry's JSON encoder is a beta that pins one version of the SDK. OTLP's JSON is
+    # protobuf's, but for its enums, which are numbers, and its ids, which are hex.
+    if not spans:
+        return b""
+    request = MessageToDict(encode_spans(spans), use_integers_for_enums=True)
+    for resource in request["resourceSpans"]:
+        for scope in resource["scopeSpans"]:
+            for span in scope["spans"]:
+                for item in (span, *span.get("links", ())):
+                    for key in item.keys() & {"traceId", "spanId", "parentSpanId"}:
+                        item[key] = base64.b64decode(item[key]).hex()
+    return json.dumps(request, separators=(",", ":")).encode() + b"\n"

@@ -1,0 +1,70 @@
+"""Forks one training job for each line on stdin, so that PyTorch is imported only once."""
+
+import json
+import os
+import signal
+import sys
+import time
+
+import torch
+
+import otel_steptime as st
+
+
+class PreemptedError(Exception):
+    pass
+
+
+def preempt(*_):
+    raise PreemptedError
+
+
+def train(own_sigterm):
+    orders = []
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGALRM, preempt)
+    signal.signal(signal.SIGUSR1, lambda *_: orders.append("crash"))
+    signal.signal(signal.SIGUSR2, lambda *_: orders.append("finish"))
+    st.setup(run_dir="run")
+    if own_sigterm:
+        signal.signal(signal.SIGTERM, lambda *_: orders.append("finish"))
+    net = torch.nn.Linear(64, 64)
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    loader = torch.utils.data.DataLoader(torch.ones(1, 64).expand(10**7, 64), 8, num_workers=2)
+    try:
+        for number, batch in enumerate(st.steps(loader)):
+            with st.section("forward"):
+                loss = net(batch).mean()
+                if "crash" in orders:
+                    raise FloatingPointError
+            with st.section("backward"):
+                loss.backward()
+                optimizer.step()
+                time.sleep(0.001)
+            if number == 1:
+                os.mkdir("ready")
+            if orders == ["finish"]:
+                break
+    except PreemptedError:
+        sys.exit(7)
+
+
+def serve():
+    """Returns in each forked job, with its order."""
+    torch.optim.SGD([torch.ones(1)])  # the first optimizer imports the compiler
+    for line in sys.stdin:
+        if (pid := os.fork()) == 0:
+            return json.loads(line)
+        print(pid, flush=True)
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+    sys.exit()
+
+
+order = serve()
+os.setsid()
+os.chdir(order["folder"])
+os.environ.update(order["env"])
+for descriptor in (1, 2):
+    os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+train(order["own_sigterm"])

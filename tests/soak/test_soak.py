@@ -1,0 +1,5 @@
+from tests.soak.rounds import FAULTS, soak
+
+
+def test_each_fault_once():
+    assert soak(len(FAULTS)).keys() == FAULTS.keys()
