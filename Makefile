@@ -6,7 +6,7 @@ CACHE = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/otel-steptime
 
 export UV_SYSTEM_CERTS = 1
 
-.PHONY: help demo test test-servers test-gpu test-install test-lowest soak lint bench jaeger demo-jaeger
+.PHONY: help demo test test-servers test-standin test-gpu test-install test-lowest soak lint bench jaeger demo-jaeger
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -26,14 +26,17 @@ demo: $(STAMP) ## train a small language model, and print where its time went
 
 test: $(STAMP) ## run the tests that need only Python
 	$(BIN)/python -m pytest -q -n 2
-	@echo "Not run here: make test-servers (Jaeger, Chromium, a model) and make test-gpu."
+	@echo "Not run here: make test-servers (Jaeger, Chromium, a model), test-standin (CUDA) and test-gpu."
 
 test-servers: $(STAMP) ## run the tests against real Jaeger, Chromium and a downloaded model
 	$(PYTHON) deploy/start_jaeger.py --build-only
 	$(BIN)/python -m pytest -q -m servers
 
-test-gpu: $(STAMP) ## run the device contract on real CUDA
-	$(BIN)/python -m pytest -q -m gpu
+test-standin: $(STAMP) ## run all of test-gpu, and more, on a stand-in CUDA runtime (needs C++)
+	$(BIN)/python -m tests.standin -m tests.gpu
+
+test-gpu: ## run the tests and measurements on a real GPU; it installs nothing
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu
 
 test-install: $(STAMP) ## install a wheel into a new environment, and use it there
 	rm -rf dist && $(BIN)/python -m build --wheel --outdir dist . > /dev/null
@@ -54,7 +57,7 @@ lint: $(STAMP) ## run ruff and mypy
 
 bench: $(STAMP) ## measure our cost beside the peers'
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(CACHE)/peers -r benchmarks/peers.txt
-	@for name in sections job instrument scale gpu; do \
+	@for name in sections job instrument scale; do \
 	  PYTHONPATH=$(CACHE)/peers $(BIN)/python -W ignore benchmarks/$$name.py || exit; echo; done
 
 jaeger: ## start Jaeger, and print its address

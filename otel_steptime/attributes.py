@@ -18,6 +18,7 @@ HOST_NS = "steptime.host_ns"
 DEVICE_NS = "steptime.device_ns"
 HOST_FALLBACK = "steptime.host_fallback"
 PAUSE = "steptime.pause"
+OUT_OF_MEMORY = "steptime.memory.held_when_full_bytes"
 SPANS_LEFT_OUT = "steptime.spans_left_out"
 
 # On steps.
@@ -30,6 +31,8 @@ INTERRUPTED = "steptime.interrupted"
 PAUSED_NS = "steptime.paused_ns"
 GC_NS = "steptime.gc_ns"
 SLOW = "steptime.slow"
+PEAK_MEMORY = "steptime.memory.peak_bytes"
+ALLOCATOR_RETRIES = "steptime.memory.allocator_retries"
 
 # On the spans of `fastest`, `compile_backend` and the hang watch.
 CHOICE = "steptime.fastest.name"
@@ -44,6 +47,13 @@ STACKS = "steptime.stall.stacks"
 RANK = "steptime.rank"
 LOCAL_RANK = "steptime.local_rank"
 WORLD_SIZE = "steptime.world_size"
+
+# The attribute for each of the probes' readings.
+for_reading = {
+    "gc_ns": GC_NS,
+    "peak_memory_bytes": PEAK_MEMORY,
+    "allocator_retries": ALLOCATOR_RETRIES,
+}
 
 
 def finite(value: Any) -> Any:

@@ -13,6 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from otel_steptime import console, stall
+from otel_steptime.devices import Devices
 from otel_steptime.diagnostics import OwnThread, describe, guard, signals_blocked
 from otel_steptime.ending import Ending
 from otel_steptime.fold.finished import Sink
@@ -20,10 +21,7 @@ from otel_steptime.fold.fold import Fold, TapeReader
 from otel_steptime.process import process
 from otel_steptime.ranks.group import Group
 from otel_steptime.record.collector import CollectorProbe, collect_if_nearly_due
-from otel_steptime.record.cuda import CudaDevice
-from otel_steptime.record.device import Clock, Device
-from otel_steptime.record.device_timer import DeviceTimer
-from otel_steptime.record.recorder import Recorder
+from otel_steptime.record.recorder import Probe, Recorder
 from otel_steptime.record.tape import Block
 from otel_steptime.report import tables
 from otel_steptime.settings import Settings
@@ -61,10 +59,11 @@ class Engine:
         self._group = Group(service, settings.run_id, alone=alone)
 
         clock = settings.clock or time.perf_counter_ns
-        probes = [CollectorProbe(clock)]
-        recorder = self.recorder = Recorder(
-            clock, _device_timer(settings, clock), probes, nvtx=settings.nvtx
-        )
+        devices = self._devices = Devices(settings, clock)
+        probes: list[Probe] = [CollectorProbe(clock), *filter(None, [devices.memory])]
+        recorder = self.recorder = Recorder(clock, devices.timer, probes, nvtx=settings.nvtx)
+        if devices.syncs:
+            recorder.step_watchers.append(devices.syncs.before_step)
         self.spans = SpanSink(self.identity, settings.trace_every, settings.trace_ranks)
         self.spans.outboxes += [Outbox(each, batching) for each in self._destinations(targets)]
         self.processor = SummaryProcessor(settings.warmup_steps)
@@ -75,7 +74,7 @@ class Engine:
         if self.hooks.hooks:
             sinks.append(self.hooks)
             recorder.on_fetch = self.hooks.call
-        self._fold = Fold(sinks, settings.warmup_steps, [probe.name for probe in probes])
+        self._fold = Fold(sinks, settings.warmup_steps, [n for p in probes for n in p.names])
         self.reader = TapeReader(recorder, self._fold)
         recorder.flush, recorder.upkeep = self.reader.flush, self._upkeep
         recorder.span_context = self._span_context
@@ -209,16 +208,11 @@ class Engine:
         standing = self._fold.standing(self._began_ns, recorder.clock(), self.reader.unfolded())
         totals = self.processor.totals(standing)
         totals.identity = self.identity
-        totals.timing = recorder.device_timer.mode if recorder.device_timer else "host"
         totals.export = self.spans.export(self.processor.calls)
         totals.data_parallel_size = self.settings.data_parallel_size
         totals.finished = finished
-        totals.notes = self.notes + [_INTERRUPTED] * self.reader.placer.lost_some
-        if self.settings.timing in ("events", "sync") and totals.timing == "host":
-            totals.notes.append(
-                f"timing={self.settings.timing!r} was asked for, but no section ran while the "
-                "job used the CUDA device: these are the host's times."
-            )
+        totals.notes += self.notes + [_INTERRUPTED] * self.reader.placer.lost_some
+        self._devices.describe(totals)
         return totals
 
     def summary(self) -> Summary:
@@ -252,6 +246,7 @@ class Engine:
             finally:
                 self._ender = None
                 self._stop_probes()
+                self._devices.release()
                 self.spans.stop()
                 if self.folder:
                     self.folder.writer.stop()
@@ -283,12 +278,3 @@ class Engine:
 def _service_of(settings: Settings) -> object:
     resource = getattr(settings.tracer_provider, "resource", None)
     return resource.attributes.get("service.name") if resource else default_service_name()
-
-
-def _device_timer(settings: Settings, clock: Clock) -> DeviceTimer | None:
-    device = settings.device
-    if settings.timing == "host" or isinstance(device, str):
-        return None
-    if not isinstance(device, Device):
-        device = CudaDevice(device)
-    return DeviceTimer(device, clock, sync=settings.timing == "sync")

@@ -32,7 +32,6 @@ class Process:
         self.lock = threading.RLock()  # held to begin a run
         self.run_ordinals = itertools.count()  # ranks that call setup again do so together
         self.before_end: list[Callable[[], str | None]] = []  # each may give the summary a note
-        self.inherited: list[object] = []  # a parent's runs, whose finalizers must not run here
         self.signals: SignalWatch | None = None
         self.hooked_pid: int | None = None  # the process that set the exit and fork handlers
         self.grpc_pid: int | None = None  # the process that first used gRPC

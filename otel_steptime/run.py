@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import dataclasses
 import logging
 import math
@@ -245,7 +246,8 @@ def _in_child() -> None:
         process.signals.after_fork()
     engine = current_engine()
     if process.run is not None and engine is not None:
-        process.inherited.append(engine)
+        # Never freed, not even at exit: a CUDA event's destructor would abort this process.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
         engine.disown()
         process.run._engine = None  # the child may leave the parent's `with setup():` block
         own = dataclasses.replace(

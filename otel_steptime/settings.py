@@ -189,6 +189,7 @@ class Settings:
     data_parallel_size: int | None = _setting(
         None, *_POSITIVE, "how many ranks have batches of their own"
     )
+    find_syncs: bool = _setting(False, *_FLAG, "name the lines that make the host wait for the GPU")
 
 
 PLAIN = [field for field in dataclasses.fields(Settings) if field.metadata["flag_help"]]

@@ -66,6 +66,24 @@ def ends_recomputation(error: Exception) -> bool:
     return type(error).__name__ == "_StopRecomputationError"
 
 
+def in_backward() -> bool:
+    # Private: nothing public tells autograd's threads from the job's own.
+    torch = modules.get("torch._C")
+    return torch is not None and bool(torch._current_graph_task_id() != -1)
+
+
+def other_accelerator() -> str | None:
+    """The kind of a device that the job may be using, and that is not CUDA's."""
+    if "torch_xla" in modules:
+        return "xla"
+    for kind in ("xpu", "mtia", "npu", "hpu", "mps"):
+        backend = getattr(modules.get("torch"), "__dict__", {}).get(kind)
+        in_use = getattr(backend, "is_initialized", None) or getattr(backend, "is_available", bool)
+        if in_use():
+            return kind
+    return None
+
+
 def in_dataloader_worker() -> bool:
     get_worker_info = getattr(modules.get("torch.utils.data"), "get_worker_info", None)
     return get_worker_info is not None and get_worker_info() is not None

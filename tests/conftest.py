@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import logging
 import os
 
@@ -8,7 +9,6 @@ from opentelemetry import trace
 import otel_steptime as st
 from otel_steptime import testing
 from otel_steptime.process import process
-from tests.support.receivers import GrpcReceiver, HttpReceiver
 
 # PyTorch's threads spin, and run several times slower where workers share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -52,13 +52,17 @@ def tick(run):
     return run.clock.advance
 
 
+def receivers():
+    return importlib.import_module("tests.support.receivers")  # the GPU tests run without gRPC
+
+
 @pytest.fixture
 def http():
-    with HttpReceiver() as receiver:
+    with receivers().HttpReceiver() as receiver:
         yield receiver
 
 
-@pytest.fixture(params=[HttpReceiver, GrpcReceiver], ids=["http", "grpc"])
+@pytest.fixture(params=["HttpReceiver", "GrpcReceiver"], ids=["http", "grpc"])
 def receiver(request):
-    with request.param() as receiver:
+    with getattr(receivers(), request.param)() as receiver:
         yield receiver

@@ -87,9 +87,9 @@ def send(args: Namespace) -> int:
     spans, read, sent, loss = read_sdk_spans(span_files(args.path, args.run)), 0, 0, ""
     try:
         while batch := list(itertools.islice(spans, size)):
-            delivery = Delivery(batch, target.export)
+            read, delivery = read + len(batch), Delivery(batch, target.export)
             outage = _keep_trying(delivery)
-            read, sent, loss = read + len(batch), sent + delivery.sent, delivery.loss or loss
+            sent, loss = sent + delivery.sent, delivery.loss or loss
             if outage or not sent:
                 tell(f"{target.name} took {sent:,} spans, then failed: {outage or loss}")
                 return 1

@@ -106,7 +106,7 @@ class SpanStore:
                 raise InputError(f"trace {trace.hex()}: {error}") from None
         totals = processor.totals(processor.spans.standing())
         totals.identity = self._identities[self._run, rank]
-        totals.notes, totals.finished = [_SAMPLED], True
+        totals.notes, totals.finished = [*totals.notes, _SAMPLED], True
         return totals, processor.spans.steps_missing
 
     def _sections(self, members: list[tuple[int, bytes, str, bytes]]) -> Iterator[SpanData]:

@@ -8,7 +8,7 @@ from otel_steptime.record.tape import Block
 from otel_steptime.record.timeline import Mark
 
 MAX_WAITING = 8192
-_STARVED_NS = 50_000
+_STARVED_NS = 100_000  # of queued work: a few short kernels
 _UNFINISHED = "events unfinished"
 
 
@@ -62,10 +62,9 @@ class DeviceClocks:
             end_ns = ended.device_ns + (self.offset(ended, between_steps=False) or 0)
             return start_ns, max(start_ns, end_ns), DeviceTimes(host_ns, None)
         device_ns = ended.device_ns - began.device_ns
-        slack = max(_STARVED_NS, device_ns // 20)
         starved = (
-            began.device_ns + began.offset_ns - began.host_ns < slack
-            and ended.device_ns + ended.offset_ns - ended.host_ns < slack
+            began.device_ns + began.offset_ns - began.host_ns < _STARVED_NS
+            and ended.device_ns + ended.offset_ns - ended.host_ns < _STARVED_NS
         )
         times = tuple.__new__(DeviceTimes, (host_ns, device_ns, starved, None))
         return began.device_ns + offset, ended.device_ns + offset, times

@@ -96,6 +96,7 @@ class Fold:
         self._sinks = sinks
         self._warmup_steps = warmup_steps
         self._probes = probes
+        self._peak_at = probes.index("peak_memory_bytes") if "peak_memory_bytes" in probes else None
         self._tree = Tree()
         self._top = Tally(self._tree.root, None, None, OpenTrace(Block(""), None))
         self._clocks = DeviceClocks()
@@ -262,6 +263,8 @@ class Fold:
         if block.readings_before != block.readings_after and (grown := _growth(block)):
             paused = own.paused_readings or [0] * len(grown)
             readings = {n: a - b for n, a, b in zip(self._probes, grown, paused, strict=True)}
+        if self._peak_at is not None and block.readings_after:  # a level, and no counter
+            readings["peak_memory_bytes"] = block.readings_after[self._peak_at]
         if stated := notes.stated:
             warmup = warmup if stated.warmup is None else stated.warmup
             paused_ns = paused_ns if stated.paused_ns is None else stated.paused_ns

@@ -146,7 +146,7 @@ class SpanReader:
         block.pause = bool(values.get(names.PAUSE, block.is_step))
         if (device_ns := _whole(values.get(names.DEVICE_NS))) is not None:
             block.stated_times = DeviceTimes(_whole(values.get(names.HOST_NS)), device_ns)
-        if names.OPERATORS in values or names.DECISION in values:
+        if values.keys() & {names.OPERATORS, names.DECISION, names.OUT_OF_MEMORY}:
             notes.attributes = dict(values)
         if not block.is_step:
             return block
@@ -155,7 +155,7 @@ class SpanReader:
             f"{span.trace_id:032x}",
             warmup if isinstance(warmup, bool) else None,
             _whole(values.get(names.PAUSED_NS)),
-            {"gc_ns": _whole(values.get(names.GC_NS)) or 0},
+            {n: v for n, key in names.for_reading.items() if (v := _whole(values.get(key)))},
         )
         if values.get(names.INTERRUPTED):
             block.outcome = Outcome.INTERRUPTED

@@ -7,7 +7,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from otel_steptime.diagnostics import guard
@@ -84,13 +84,18 @@ class InstanceOnly:
 
     def __init__(self, original: Any, wrapper: Any) -> None:
         self._original = original
-        self._wrapper = functools.wraps(original)(wrapper)
-        del wrapper.__wrapped__  # torch.compile would follow it
+        self._wrapper = wrapper
+        self._named = FunctionType(
+            wrapper.__code__, wrapper.__globals__, closure=wrapper.__closure__
+        )
+        functools.update_wrapper(self._named, original)
 
     def __get__(self, tensor: Any, kind: type | None = None) -> Any:
         if tensor is None:
             return self._original
-        return self._wrapper.__get__(tensor, kind)
+        # While it traces a subclass, torch.compile would look the name up on the class, and fail.
+        tracing = sys.modules["torch.compiler"].is_compiling()
+        return (self._wrapper if tracing else self._named).__get__(tensor, kind)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._original(*args, **kwargs)

@@ -81,6 +81,7 @@ class Phases:
         self._module_hooks: dict[int, Any] = {}  # PyTorch's, which lacks ours inside a phase
         self._module_hook: tuple[int, Any] = (0, None)
         self._module: Any = None  # whose forward pass is the running phase
+        self._handling: BaseException | None = None  # what the job was handling as that began
         self._optimizers = 0  # how deep one optimizer's step is in another's
         self._awaiting: Any = None  # the outermost optimizer, until its step has ended
 
@@ -148,7 +149,7 @@ class Phases:
         self._busy = None
         if self._module is not None:
             torch_state.set_forward_hook(self._module, None)
-            self._module = None
+            self._module = self._handling = None
         if self.watchers:
             self._module_hooks[self._module_hook[0]] = self._module_hook[1]
         recorder = process.recorder
@@ -167,6 +168,8 @@ class Phases:
                 timer = recorder.device_timer
                 if timer and timer.used and phase.name == "optimizer":
                     timer.choose(step=True)
+                if recorder.step_watchers and phase.name == "optimizer":
+                    recorder.before_step()
                 recorder.between_steps(phase.end_ns or 0)
                 if recorder.upkeep_each_step:
                     recorder.upkeep()
@@ -203,7 +206,9 @@ class Phases:
         def after(module: Any, inputs: Any, output: Any) -> None:
             try:
                 if not torch_state.compiling() and get_ident() == self.thread:
-                    end()
+                    # PyTorch calls this while it handles the module's exception, if there is one.
+                    error = None if output is not None else sys.exc_info()[1]
+                    end(None if error is self._handling else error)
             except BaseException:  # a signal handler's. PyTorch does not call this again
                 end()
                 raise
@@ -298,7 +303,7 @@ class Phases:
             size = values.batch_size(inputs)
         if self.enter("forward", _fact(Kind.FORWARD, gradients, size)):
             try:
-                self._module = module
+                self._module, self._handling = module, sys.exc_info()[1]
                 torch_state.set_forward_hook(module, after)
             except BaseException as error:
                 self.leave(happened=False)

@@ -32,7 +32,7 @@ def collect_if_nearly_due() -> None:
 
 
 class CollectorProbe:
-    name = "gc_ns"
+    names = ("gc_ns",)
 
     def __init__(self, clock: Clock) -> None:
         self._total_ns = 0
@@ -49,12 +49,12 @@ class CollectorProbe:
         logger = type("Logger", (), {"start": logging("start"), "stop": logging("stop")})
         self._callback = partial(getattr, logger())
 
-    def read(self) -> int:
+    def read(self) -> tuple[int]:
         if self._log:
             with self._lock:
                 while self._log:
                     self._add(*self._log.popleft())
-        return self._total_ns
+        return (self._total_ns,)
 
     def start(self) -> None:
         gc.callbacks.append(self._callback)

@@ -2,22 +2,55 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable
 from sys import modules
-from typing import Any
+from typing import Any, NamedTuple
 
 from otel_steptime import torch_state
+from otel_steptime.diagnostics import on_own_thread
 
+LOST = object()  # in place of a value that the device never delivered
 _POLL_S = 0.0005
+_EAGER_LOOKS = 40  # at which device the job uses. After them, one a second
+
+
+class AllocatorStats(NamedTuple):
+    held_bytes: int
+    peak_bytes: int
+    reserved_bytes: int
+    retries: int
+
+
+def allocator_stats(index: int) -> AllocatorStats:
+    stats = modules["torch.cuda"].memory_stats_as_nested_dict(index)
+    held, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
+    retries = stats["num_alloc_retries"]
+    return AllocatorStats(held["current"], held["peak"], reserved["current"], retries)
+
+
+def held_when_full(error: Exception) -> int | None:
+    """If `error` says that a device's memory ran out: the bytes in the job's tensors there."""
+    if not torch_state.cuda_initialized():
+        return None
+    cuda = modules["torch.cuda"]
+    if not isinstance(error, cuda.OutOfMemoryError):
+        return None
+    named = re.search(r"GPU (\d+)", str(error))
+    return allocator_stats(int(named[1]) if named else cuda.current_device()).held_bytes
 
 
 class CudaDevice:
     """It uses `torch.Event` and `torch.accelerator`, which cost half of `torch.cuda`'s own."""
 
     def __init__(self, index: int | None = None) -> None:
+        self.index: int | None = None  # of the device that is timed
+        self.name: str | None = None
+        self.used: set[int] = set()  # all on which the job has held memory
         self._wanted = index
-        self._index: int | None = None
+        self._looks = 0
+        self._look_at = 0.0
 
     in_use = staticmethod(torch_state.cuda_initialized)
 
@@ -25,21 +58,28 @@ class CudaDevice:
         return modules["torch.cuda"].is_current_stream_capturing()
 
     def stream(self, *, choose: bool) -> Any:
-        if choose:
-            self._index = self._choose()
-        if self._index is None:
-            return None
-        return modules["torch.accelerator"].current_stream(self._index)
+        index = self.choose() if choose else self.index
+        return None if index is None else modules["torch.accelerator"].current_stream(index)
 
-    def _choose(self) -> int | None:
+    def choose(self) -> int | None:
+        """The device with the most memory reserved. A context proves little: any call makes one."""
+        if self._looks >= _EAGER_LOOKS and time.monotonic() < self._look_at:
+            return self.index
         cuda = modules["torch.cuda"]
-        preferred: int = cuda.current_device() if self._wanted is None else self._wanted
-        if preferred == self._index:
-            return preferred
-        used = [i for i in range(cuda.device_count()) if torch_state.has_cuda_context(i)]
-        if preferred in used:
-            return preferred
-        return used[0] if len(used) == 1 and self._wanted is None else self._index
+        self._look_at = time.monotonic() + 1
+        touched = [i for i in range(cuda.device_count()) if torch_state.has_cuda_context(i)]
+        reserved = {index: allocator_stats(index).reserved_bytes for index in touched}
+        self.used |= {index for index in touched if reserved[index]}
+        self._looks += bool(self.used)
+        if self._wanted is not None:
+            touched = [self._wanted] if self._wanted in touched else []
+        current = cuda.current_device()
+        best = max(touched, key=lambda index: (reserved[index], index == current), default=None)
+        # Two devices that hold about as much must not take turns.
+        stays = self.index in self.used and max(reserved.values()) < 2 * reserved[self.index]
+        if best not in (None, self.index) and not stays:
+            self.index, self.name = best, cuda.get_device_name(best)
+        return self.index
 
     def record(self, stream: Any, event: Any) -> Any:
         if event is None:
@@ -57,7 +97,7 @@ class CudaDevice:
         return start.elapsed_time(end)
 
     def synchronize(self) -> None:
-        modules["torch.cuda"].synchronize(self._index)
+        modules["torch.cuda"].synchronize(self.index)
 
 
 def _poll(event: Any, seconds: float) -> bool:
@@ -88,11 +128,12 @@ class CudaDownload:
             capturing = modules["torch.cuda"].is_current_stream_capturing()
             if capturing or not _poll(self._event, wait_s):
                 return False
-            self._event = None
-            self._deliver(self._copy.item())
+            copy, self._copy, self._event = self._copy, None, None
+            self._deliver(copy.item())
         return True
 
     def give_up(self) -> None:
         if self._event is not None:
-            self._event = None
-            self._deliver(None)
+            if not on_own_thread():  # freeing them calls CUDA
+                self._copy = self._event = None
+            self._deliver(LOST)

@@ -7,6 +7,7 @@ import threading
 from otel_steptime.diagnostics import OwnThread
 from otel_steptime.record.device import Clock, Device
 from otel_steptime.record.timeline import Mark, Timeline
+from otel_steptime.torch_state import in_backward
 
 MAX_PENDING_EVENTS = 4096
 
@@ -17,7 +18,10 @@ _POOL_FULL = Mark(0, None, None, "event pool full")
 
 
 class DeviceTimer:
-    """Times the device from one thread: the first to use it, until a loop runs on another."""
+    """Times the device from one thread: the first to use it, until a loop runs on another.
+
+    Autograd's threads count as that one, which waits while they run its backward pass.
+    """
 
     _timeline: Timeline  # once `used`
 
@@ -27,7 +31,7 @@ class DeviceTimer:
         self._clock = clock
         self._sync = sync
         self._owner: threading.Thread | None = None
-        self._owner_id: int | None = None
+        self.owner_id: int | None = None
         self._owner_steps = False
         self._timelines: list[Timeline] = []
 
@@ -37,7 +41,7 @@ class DeviceTimer:
 
     def choose(self, *, step: bool) -> None:
         """Look at which device and stream the job uses. Each step does, and sections follow it."""
-        in_loop = self._owner_steps and threading.get_ident() == self._owner_id and self.used
+        in_loop = self._owner_steps and threading.get_ident() == self.owner_id and self.used
         if not (in_loop or (self.device.in_use() and self._claim(step))) or self.device.capturing():
             return
         stream = self.device.stream(choose=True)
@@ -53,7 +57,7 @@ class DeviceTimer:
             self.choose(step=False)
         if not self.used:
             return None
-        if threading.get_ident() != self._owner_id and not self._claim(step=False):
+        if threading.get_ident() != self.owner_id and not (in_backward() or self._claim(False)):
             return _OTHER_THREAD
         if self.device.capturing():
             return _CAPTURE
@@ -73,7 +77,7 @@ class DeviceTimer:
             return self.begin()
         if began.fallback:
             return began
-        if threading.get_ident() != self._owner_id:
+        if threading.get_ident() != self.owner_id and not in_backward():
             return _OTHER_THREAD
         if self.device.capturing():
             return _CAPTURE
@@ -89,6 +93,10 @@ class DeviceTimer:
                 self.device.wait(timeline.pending[-1].event, wait_s)
             timeline.poll()
 
+    def release(self) -> None:
+        for timeline in self._timelines:
+            timeline.release()
+
     def _claim(self, step: bool) -> bool:
         thread = threading.current_thread()
         if thread is not self._owner:
@@ -96,7 +104,7 @@ class DeviceTimer:
                 return False
             if self._owner and self._owner.is_alive() and (self._owner_steps or not step):
                 return False
-            self._owner, self._owner_id, self._owner_steps = thread, thread.ident, False
+            self._owner, self.owner_id, self._owner_steps = thread, thread.ident, False
         self._owner_steps |= step
         return True
 

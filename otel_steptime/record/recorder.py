@@ -6,15 +6,18 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, Protocol
 
 from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span, SpanContext
 
+from otel_steptime.diagnostics import guard
 from otel_steptime.record.context import SPAN_KEY, get_context, set_context
 from otel_steptime.record.device import Clock
 from otel_steptime.record.device_timer import DeviceTimer
 from otel_steptime.record.tape import Block, Edge, StepId
+from otel_steptime.torch_state import in_backward
 
 if TYPE_CHECKING:
     from otel_steptime.record.section import Section
@@ -26,13 +29,14 @@ _FLUSH_EVERY_NS = 10**9
 
 
 class Probe(Protocol):
-    """A counter that is read around each step. What it grew by is in the step's `readings`."""
+    """Counters that are read around each step. What they grew by is in the step's `readings`."""
 
-    name: str
+    @property
+    def names(self) -> Sequence[str]: ...
 
     def start(self) -> None: ...
 
-    def read(self) -> int: ...
+    def read(self) -> Sequence[int]: ...
 
     def stop(self) -> None: ...
 
@@ -75,7 +79,8 @@ class Recorder:
         self.epoch_ns = time.time_ns() - clock()
         self.device_timer = device_timer
         self.probes = probes
-        self.probe_reads = [probe.read for probe in probes]
+        self.step_watchers: list[Callable[[], bool]] = []  # each until it returns false
+        self.first_thread = get_ident()
         self.nvtx = nvtx
         self.key = create_key("steptime-section")  # a key a run: old contexts go unseen
         self.serials = itertools.count(1)
@@ -88,7 +93,28 @@ class Recorder:
         self._flush_at_ns = 0
 
     def read_probes(self) -> list[int]:
-        return [read() for read in self.probe_reads]
+        readings: list[int] = []
+        for probe in self.probes:
+            readings += probe.read()
+        return readings
+
+    def before_step(self) -> None:
+        """Between two steps of training, on their thread."""
+        for watcher in self.step_watchers[:]:
+            again = False
+            with guard("watching a step"):
+                again = watcher()
+            if not again:
+                self.step_watchers.remove(watcher)
+
+    def backward_caller(self) -> Section | None:
+        """On one of autograd's threads: the section that waits for this backward pass."""
+        if not in_backward():
+            return None
+        timer = self.device_timer
+        caller = (timer and timer.owner_id) or self.first_thread
+        waiting = (each for each in reversed(list(self.open)) if each.thread == caller)
+        return next((each for each in waiting if each.becomes_current and not each.hidden), None)
 
     def edge(self) -> Edge:
         """This moment, for a block that is yet to be entered and will begin here."""

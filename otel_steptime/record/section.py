@@ -13,11 +13,13 @@ from typing import Any, TypeVar, cast
 
 from opentelemetry.context import Context
 
+from otel_steptime.attributes import OUT_OF_MEMORY
 from otel_steptime.diagnostics import guard, warn
 from otel_steptime.interrupts import pass_on_interrupt, try_from_entry
 from otel_steptime.process import process
 from otel_steptime.record import profiler, values
 from otel_steptime.record.context import SPAN_KEY, get_context, set_context
+from otel_steptime.record.cuda import held_when_full
 from otel_steptime.record.decorator import decorate
 from otel_steptime.record.recorder import BATCH, Recorder
 from otel_steptime.record.span import LazySpan
@@ -60,7 +62,7 @@ class Section(LazySpan):
     _origin: Section | None = None  # the section that this one is a copy of
     _ranges: profiler.Ranges | None = None
     _cut_short = False  # something else ended it, so its own stop is no mistake
-    _becomes_current = True
+    becomes_current = True
     reads_probes = False
     needs_stop = True  # whether it is up to the user to end it
 
@@ -95,10 +97,12 @@ class Section(LazySpan):
         parent: Any = outer.get(key)
         if parent is not None and parent.end_ns is not None:
             outer, parent = recorder.live_context(), recorder.innermost()
+        self.thread = get_ident()
+        if parent is None and self.thread != recorder.first_thread:
+            parent = recorder.backward_caller()
         self.parent, self.outer = parent, outer
         self.step = None if parent is None else parent.step
         self.serial = next(recorder.serials)
-        self.thread = get_ident()
         context = Context({**outer, SPAN_KEY: self, key: self})
         try:
             if not self.plain or recorder.nvtx or profiling():
@@ -169,7 +173,7 @@ class Section(LazySpan):
             self._ranges = profiler.Ranges(self.name, nvtx=recorder.nvtx)
         if self.pause or self.reads_probes:
             self.readings_before = recorder.read_probes()
-        return context if self._becomes_current and not self.hidden else self.outer or Context()
+        return context if self.becomes_current and not self.hidden else self.outer or Context()
 
     def _conclude(self, outcome: Outcome, error: Exception | None) -> None:
         self.outcome, self.plain = outcome, False
@@ -181,6 +185,8 @@ class Section(LazySpan):
             with _ENDING:
                 self._note_failure(self.noted(), error)
                 self.noted().always_export = True
+                if (held_bytes := held_when_full(error)) is not None:
+                    values.set_attributes(self.noted(), {OUT_OF_MEMORY: held_bytes})
             if step := next((each for each in self.ancestors() if each.is_step), None):
                 step.saw_error = True
 

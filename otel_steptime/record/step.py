@@ -59,7 +59,7 @@ def count(**counts: Any) -> None:
 
 def open_steps(recorder: Recorder) -> Iterator[Step]:
     """The running steps of this thread or task, innermost first."""
-    section: Any = recorder.innermost()
+    section: Any = recorder.innermost() or recorder.backward_caller()
     while section is not None and section.step is not None:
         if section.is_step and section.end_ns is None:
             yield section
@@ -101,6 +101,8 @@ class Step(Section):
         if get_context() is not self.outer:  # those may have ended a step
             self.outer, self.parent = recorder.live_context(), recorder.innermost()
             context = Context({**self.outer, SPAN_KEY: self, recorder.key: self})
+        if recorder.step_watchers and self.step is None and loop not in VALIDATION_NAMES:
+            recorder.before_step()
         timer = recorder.device_timer
         if timer is not None and timer.used and not (self.parent and self.parent.step):
             timer.choose(step=True)
@@ -110,7 +112,7 @@ class Step(Section):
             values.add_counts(self.noted(), self._counts)
         if self._attributes is not None or recorder.nvtx or profiling():
             Section._prepare(self, recorder, context)
-        self.readings_before = [read() for read in recorder.probe_reads]
+        self.readings_before = recorder.read_probes()
         return context
 
     def _back_out(self) -> None:
@@ -138,7 +140,7 @@ class Step(Section):
         return not self.confirmed
 
     def _conclude(self, outcome: Outcome, error: Exception | None) -> None:
-        self.readings_after = [read() for read in self._recorder.probe_reads]
+        self.readings_after = self._recorder.read_probes()
         if outcome is not _DONE or error is not None or self._ranges is not None:
             Section._conclude(self, outcome, error)
             if outcome is Outcome.INTERRUPTED:

@@ -36,5 +36,5 @@ class Stopwatch(Section):
 class NamedTimer(Stopwatch):
     """It never becomes the current section, so several may overlap."""
 
-    _becomes_current = False
+    becomes_current = False
     _cut_short = True  # it may be reset after its run has ended

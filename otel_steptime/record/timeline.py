@@ -9,6 +9,7 @@ from otel_steptime.record.device import Clock, Device
 
 # Elapsed time is a 32-bit float of milliseconds: within a second it is good to 0.06 µs.
 _ANCHOR_MS = 1000.0
+_NEVER_READ = object()
 
 
 class Mark:
@@ -58,6 +59,11 @@ class Timeline:
         ready, pending[:count] = pending[:count], []
         if ready:
             self._read(ready, self._clock())
+
+    def release(self) -> None:
+        for mark in self.pending:
+            mark.event = _NEVER_READ
+        self.pending, self._pool, self._anchor = [], [], None
 
     def _read(self, marks: list[Mark], seen_ns: int) -> None:
         elapsed_ms, offset = self._device.elapsed_ms, self._offset_ns

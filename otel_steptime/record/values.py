@@ -12,7 +12,7 @@ from typing import Any
 from otel_steptime.attributes import finite
 from otel_steptime.diagnostics import describe, ignoring, warn
 from otel_steptime.interrupts import pass_on_interrupt
-from otel_steptime.record.cuda import CudaDownload
+from otel_steptime.record.cuda import LOST, CudaDownload
 from otel_steptime.record.tape import Notes
 from otel_steptime.torch_state import is_tensor
 
@@ -35,6 +35,8 @@ def _add_number(notes: Notes, unit: str, value: Any) -> None:
     if isinstance(value, numbers.Real) and not value < 0 and value < sys.float_info.max:
         whole = isinstance(value, int) and value in _INT64
         notes.add_count(unit, int(value) if whole else float(value))  # type: ignore[call-overload]
+    elif value is LOST:
+        spoil_count(notes, unit, "never arrived from the GPU")
     else:
         spoil_count(notes, unit, f"must be one finite number, 0 or more, got {_brief(value)}")
 
@@ -87,18 +89,19 @@ def _scalar(value: object) -> object:
 
 def _unwrap(notes: Notes, value: Any, deliver: Callable[[object], None]) -> None:
     """Hand `deliver` the Python value in a numpy scalar or a tensor: now, or once it is there."""
-    if _is_on_cuda(value) and value.numel() == 1:
+    if _device_of(value) == "cuda" and value.numel() == 1:
         notes.downloads += (CudaDownload(value, deliver),)
     else:
         deliver(_item(value))
 
 
-def _is_on_cuda(value: Any) -> bool:
-    return hasattr(type(value), "is_cuda") and bool(value.is_cuda)
+def _device_of(value: Any) -> str | None:
+    """Of a tensor that is not on the host, where reading it would make the host wait."""
+    return None if not is_tensor(value) or value.device.type == "cpu" else str(value.device.type)
 
 
 def _item(value: Any) -> object:
-    if not hasattr(type(value), "item") or _is_on_cuda(value):
+    if not hasattr(type(value), "item") or _device_of(value):
         return value
     with ignoring(Exception):  # several elements, or no data: the caller's check names it
         return value.item()
@@ -109,6 +112,8 @@ def _brief(value: object) -> str:
     # The repr of anything else may be huge, or stall the device.
     if value is None or isinstance(value, float) or (isinstance(value, int) and value in _INT64):
         return repr(value)
+    if (device := _device_of(value)) not in (None, "cuda"):
+        return f"a tensor on {device}, which cannot be read without a wait"
     return f"this {type(value).__name__}"
 
 

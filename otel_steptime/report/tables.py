@@ -12,7 +12,7 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from otel_steptime.stats.model import Loop, SectionRow, StepPart, Summary, Times
 from otel_steptime.stats.totals import Path
-from otel_steptime.stats.units import duration, percent, rate
+from otel_steptime.stats.units import duration, percent, rate, size, source_line
 
 Item = TypeVar("Item", SectionRow, StepPart)
 _MAX_SIBLINGS = 24
@@ -60,6 +60,8 @@ def nothing_recorded(summary: Summary) -> str:
 def headline(summary: Summary) -> tuple[str, str]:
     run = summary.run
     facts = [f"{duration(run.wall_s)} wall", _TIMING.get(run.timing, run.timing)]
+    if run.device and run.timing != "host":
+        facts[1] += f" on {run.device}"
     if summary.ranks:
         facts.append(f"{run.world_size:,} ranks")
     elif run.world_size > 1:
@@ -92,7 +94,7 @@ def _plural(count: int, noun: str) -> str:
 def _walk(
     items: Sequence[Item],
     top: Path,
-    size: Callable[[Item], float],
+    time_of: Callable[[Item], float],
     line: Callable[[Item], Line],
     rest: Callable[[str, float], Line],
     other: Callable[[Item | None], float | None],
@@ -106,11 +108,11 @@ def _walk(
     def level(parent: Item | None, branches: tuple[bool, ...]) -> None:
         siblings = children[parent.path if parent else top]
         room = _MAX_SIBLINGS if len(lines) < _MAX_ROWS else 0
-        largest = {item.path for item in sorted(siblings, key=size, reverse=True)[:room]}
+        largest = {item.path for item in sorted(siblings, key=time_of, reverse=True)[:room]}
         entries: list[tuple[Line, Item | None]] = [
             (line(item), item) for item in siblings if item.path in largest
         ]
-        if hidden := [size(item) for item in siblings if item.path not in largest]:
+        if hidden := [time_of(item) for item in siblings if item.path not in largest]:
             entries.append((rest(f"({len(hidden):,} more)", sum(hidden)), None))
         if siblings and (own := other(parent)) is not None:
             entries.append((rest("Other", own), None))
@@ -260,7 +262,14 @@ def _ranks(summary: Summary) -> Panel:
 
 
 def _notes(summary: Summary) -> Iterator[str]:
-    yield from summary.run.notes
+    run = summary.run
+    yield from run.notes
+    if run.peak_memory_bytes:
+        device = f" on {run.device} ({run.device_name})" * bool(run.device_name)
+        yield f"Peak memory{device}: {size(run.peak_memory_bytes)} in tensors."
+    if summary.syncs is not None:
+        lines = [f"{source_line(s.file, s.line)} ({s.per_step:g} a step)" for s in summary.syncs]
+        yield f"The host waits for the GPU at: {', '.join(lines) or 'no line'}."
     if fallbacks := summary.run.host_fallbacks:
         counts = ", ".join(f"{count:,} ({reason})" for reason, count in fallbacks.items())
         yield f"Sections timed by the host's clock, not the device's: {counts}."

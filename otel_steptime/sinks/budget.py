@@ -51,8 +51,8 @@ class Budget:
         return slow
 
     def afford(self, spans: int, *, failed: bool = False) -> bool:
-        """Pay for an unusual trace from the allowance. One that `failed` may overdraw it."""
-        if self._allowance + failed * _ALLOWANCE_SPANS / 2 < spans:
+        """Pay for an unusual trace from the allowance. Its last quarter is for those that failed."""
+        if self._allowance - spans < (0 if failed else _ALLOWANCE_SPANS / 4):
             return False
         self._allowance -= spans
         return True

@@ -31,9 +31,12 @@ class Delivery:
             if answer.split and len(spans) > 1 and self._refusals <= _MAX_REFUSALS:
                 self._parts += spans[len(spans) // 2 :], spans[: len(spans) // 2]
                 continue
-            lost = min(answer.rejected or len(spans), len(spans)) if answer.reason else 0
+            size = len(spans)
+            if answer.reason:  # the exporter's caught exceptions may hold them for a long time
+                spans.clear()
+            lost = min(answer.rejected or size, size) if answer.reason else 0
             self.loss = answer.reason or self.loss
-            if lost < len(spans):
-                self.sent += len(spans) - lost
-                on_sent(len(spans) - lost)
+            if lost < size:
+                self.sent += size - lost
+                on_sent(size - lost)
         return None

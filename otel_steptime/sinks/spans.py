@@ -282,6 +282,7 @@ def _step_attributes(step: FinishedStep, *, slow: bool) -> dict[str, Any]:
         names.UNCOUNTED: names.join_path(sorted(step.uncounted)),
         names.INTERRUPTED: step.section.outcome is Outcome.INTERRUPTED,
         names.PAUSED_NS: step.paused_ns,
+        **{names.for_reading[name]: value for name, value in step.readings.items()},
         names.GC_NS: step.gc_ns,
         names.SLOW: slow and not step.warmup,
     }

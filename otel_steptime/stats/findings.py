@@ -7,12 +7,12 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import median
 
 from otel_steptime.stats.model import Finding
 from otel_steptime.stats.totals import LoopTotals, Path, SlowStep, Totals, main_loop
-from otel_steptime.stats.units import duration, percent
+from otel_steptime.stats.units import duration, percent, source_line
 
 Rule = Callable[[Totals], Iterator[Finding]]
 
@@ -25,6 +25,7 @@ _DRIFT = 1.2
 _DRIFT_FLOOR_NS = 1e6
 _DRIFT_MIN_POINTS = 40
 _STARVED_SHARE = 0.8
+_SHORT_WORK_NS = 2e6
 _ROUTINE = re.compile(r"checkpoint|ckpt|save|eval|valid|\bval\b|compile", re.IGNORECASE)
 
 
@@ -65,24 +66,35 @@ def _data_bound(loop: LoopTotals, totals: Totals) -> Iterator[Finding]:
 
 @_each_loop
 def _launch_bound(loop: LoopTotals, totals: Totals) -> Iterator[Finding]:
-    paths = {loop.path + part.path for part in loop.parts if part.category == "compute"}
-    rows = [row for row in totals.rows if row.path in paths and row.path[:-1] not in paths]
-    device_ns = sum(row.device_ns for row in rows)
+    paths = {part.path for part in loop.parts if part.category == "compute"}
+    parts = [part for part in loop.parts if part.path in paths and part.path[:-1] not in paths]
+    device_ns = sum(part.device_ns for part in parts)
     if device_ns < 0.3 * loop.step.total or not device_ns:
         return
-    share = sum(row.starved_ns for row in rows) / device_ns
-    if share >= _STARVED_SHARE:
-        worst = max(rows, key=lambda row: row.starved_ns)
-        yield Finding(
-            "launch_bound",
-            f"In {loop.name} the GPU waits for the host: for {percent(share)} of the compute time "
-            f"it finished as soon as the host had queued the work, most of all in "
-            f"{worst.path[-1]}. Try larger batches, torch.compile or CUDA graphs, and take "
-            ".item() and .cpu() out of these sections.",
-            loop=loop.name,
-            section=worst.path,
-            facts={"starved_share": share},
-        )
+    share = sum(part.starved_ns for part in parts) / device_ns
+    # A busy GPU's queue is empty too just after an `.item()`, so one section alone proves nothing,
+    # unless the waits were counted: there were none, or too many to have long work between them.
+    waits = None if totals.syncs is None else sum(sync.per_step for sync in totals.syncs)
+    counted = waits is not None and (not waits or loop.step.mean / waits < _SHORT_WORK_NS)
+    several = sum(part.starved_ns > part.device_ns / 2 for part in parts) > 1
+    if share < _STARVED_SHARE or not (several or counted):
+        return
+    worst = max(parts, key=lambda part: part.starved_ns)
+    lines = ", ".join(source_line(sync.file, sync.line) for sync in (totals.syncs or ())[:3])
+    advice = "" if waits == 0 else " find_syncs=True shows the lines at which the host waits."
+    yield Finding(
+        "launch_bound",
+        f"In {loop.name} the GPU waits for the host: for {percent(share)} of the compute time "
+        f"it finished as soon as the host had queued the work, most of all in {worst.path[-1]}. "
+        "Try larger batches, torch.compile or CUDA graphs."
+        + (f" First take out the waits for the GPU at {lines}." if lines else advice),
+        loop=loop.name,
+        section=loop.path + worst.path,
+        facts={
+            "starved_share": share,
+            "syncs": None if totals.syncs is None else list(map(asdict, totals.syncs)),
+        },
+    )
 
 
 @_each_loop
@@ -206,6 +218,9 @@ def _slow_step(spike: _Spike, loop: LoopTotals, usual: float) -> Finding:
         cause = f"Python's garbage collector ran for {duration(step.gc_ns / 1e9)}"
         cause += f" in {place}" if place else ""
         advice = "Try gc.freeze() once the model and the data are built."
+    elif retries := step.readings.get("allocator_retries"):
+        cause = f"the GPU's allocator ran short, and freed its cache {retries:,} times"
+        advice = "Use less memory, or PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
     elif place:
         cause = f"{place} grew by {duration(spike.grew_ns / 1e9)}"
         advice = "Look at what that step's batch or machine did differently."

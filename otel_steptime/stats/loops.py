@@ -137,6 +137,10 @@ class LoopAccumulator:
                 column.pending.append(spent)
             if node.parent is top:
                 own[node.name] = own.get(node.name, 0) + spent
+        for inner in step.inside if step.section.device else ():
+            if inner.device and inner.device.device_ns and (found := parts.get(inner.node)):
+                found.part.device_ns += inner.device.device_ns
+                found.part.starved_ns += inner.device.device_ns * inner.device.starved
 
     def settle(self) -> None:
         totals = self.running_totals
@@ -168,7 +172,10 @@ class LoopAccumulator:
             if each.outcome is not Outcome.DISCARDED
         ]
         parts = [(self._parts[node].part.path, spent) for node, spent in step.parts.items()]
-        return SlowStep(step.id.number, step.time_ns, step.gc_ns, parts, timeline)
+        readings = {name: value for name, value in step.readings.items() if value}
+        return SlowStep(
+            step.id.number, step.time_ns, step.gc_ns, parts, timeline, readings=readings
+        )
 
     def totals(self) -> LoopTotals:
         """A copy, which later steps leave alone."""
@@ -186,7 +193,9 @@ class LoopAccumulator:
             step=totals.step.copy(),
             data=totals.data.copy(),
             other=totals.other.copy(),
-            parts=[Part(p.path, p.category, p.times.copy()) for p in parts],
+            parts=[
+                Part(p.path, p.category, p.times.copy(), p.device_ns, p.starved_ns) for p in parts
+            ],
             units={name: replace(unit) for name, unit in totals.units.items()},
             history=totals.history[:-1] + growing,
             slowest=sorted(slowest, key=lambda step: (-step.time_ns, step.number)),

@@ -45,6 +45,8 @@ class Merger:
         self._hosts[rank] = totals.identity.host
         self._unfinished += [] if totals.finished else [rank]
         pooled.wall_ns = max(pooled.wall_ns, totals.wall_ns)
+        peaks = filter(None, [pooled.peak_memory_bytes, totals.peak_memory_bytes])
+        pooled.peak_memory_bytes = max(peaks, default=None)
         pooled.outside_ns += totals.outside_ns
         for reason, count in totals.fallbacks.items():
             pooled.fallbacks[reason] = pooled.fallbacks.get(reason, 0) + count
@@ -106,9 +108,10 @@ class _Loop:
         pooled.data.merge(loop.data)
         pooled.other.merge(loop.other)
         for part in loop.parts:
-            self._parts.setdefault(part.path, Part(part.path, part.category)).times.merge(
-                part.times
-            )
+            own = self._parts.setdefault(part.path, Part(part.path, part.category))
+            own.times.merge(part.times)
+            own.device_ns += part.device_ns
+            own.starved_ns += part.starved_ns
         for step in loop.slowest:
             self._add_slow_step(dataclasses.replace(step, rank=rank))
         rates, overall = throughput(loop)

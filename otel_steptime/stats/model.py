@@ -8,7 +8,7 @@ from typing import Any
 
 from otel_steptime.imports import own_imports
 from otel_steptime.stats.codec import Codec, MalformedError
-from otel_steptime.stats.totals import Choice, Export, Path
+from otel_steptime.stats.totals import Choice, Export, Path, Sync
 
 SCHEMA = 1
 _CODEC = Codec()  # these classes are the schema of summary.json
@@ -30,6 +30,9 @@ class RunFacts:
     host_fallbacks: Mapping[str, int] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     finished: bool = True
+    device: str | None = None
+    device_name: str | None = None
+    peak_memory_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -176,6 +179,7 @@ class Summary:
     ranks: tuple[RankRow, ...] = ()
     compiles: CompileFacts | None = None
     choices: tuple[Choice, ...] = ()
+    syncs: tuple[Sync, ...] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `summary.json`."""

@@ -26,8 +26,10 @@ from otel_steptime.stats.findings import find
 from otel_steptime.stats.loop_figures import depth_first, ratio, summarize_loop, times_in_seconds
 from otel_steptime.stats.loops import LoopAccumulator, Receipts, stated_receipt
 from otel_steptime.stats.totals import Choice, Compiles, Identity, Path, Row, Totals, main_loop
+from otel_steptime.stats.units import size
 
 _MAX_LISTED = 64
+_MAX_NOTES = 3
 _MAX_PENDING = 16_384
 _DISCARDED = Outcome.DISCARDED
 
@@ -54,6 +56,8 @@ class SummaryProcessor(SpanProcessor):
         self._fallbacks: Counter[str] = Counter()
         self._compiles = Compiles()
         self._choices: list[Choice] = []
+        self._notes: dict[object, str] = {}
+        self._peak_bytes = 0
         self._identity: Identity | None = None
         self._lock = threading.RLock()
 
@@ -114,6 +118,8 @@ class SummaryProcessor(SpanProcessor):
             if step.id.loop not in self.loops:
                 self.loops[step.id.loop] = LoopAccumulator(step, self.receipts)
             self.loops[step.id.loop].add(step)
+            if (peak := step.readings.get("peak_memory_bytes", 0)) > self._peak_bytes:
+                self._peak_bytes = peak
         if self.calls >= self._settle_at:
             self._settle_at = self.calls + _MAX_PENDING
             for row in rows.values():
@@ -134,6 +140,12 @@ class SummaryProcessor(SpanProcessor):
                 compiles.late += 1
                 compiles.late_ns += section.duration_ns
                 compiles.late_steps = [*compiles.late_steps, (step.loop, step.number)][:_MAX_LISTED]
+        if isinstance(held := values.get(attributes.OUT_OF_MEMORY), int):
+            step, place = section.step, "/".join(section.node.path)
+            what = f"Step {step.number} of {step.loop}" if step else "The job"
+            if len(self._notes) < _MAX_NOTES:  # the innermost section comes first
+                note = f"{what} ran out of GPU memory in {place}, with {size(held)} held."
+                self._notes.setdefault(step, note)
         keys = attributes.DECISION, attributes.BASELINE_NS, attributes.CANDIDATE_NS
         match [values.get(key) for key in keys]:
             case [str(decision), int(baseline), int(candidate)] if len(self._choices) < _MAX_LISTED:
@@ -157,6 +169,8 @@ class SummaryProcessor(SpanProcessor):
             fallbacks=dict(self._fallbacks),
             compiles=dataclasses.replace(self._compiles),
             choices=list(self._choices),
+            notes=list(self._notes.values()),
+            peak_memory_bytes=self._peak_bytes or None,
         )
 
 
@@ -181,6 +195,9 @@ def summarize(totals: Totals) -> model.Summary:
             host_fallbacks=dict(totals.fallbacks),
             notes=tuple(totals.notes),
             finished=totals.finished,
+            device=totals.device,
+            device_name=totals.device_name,
+            peak_memory_bytes=totals.peak_memory_bytes,
         ),
         sections=sections,
         categories=_categories(self_times, total_s),
@@ -191,6 +208,7 @@ def summarize(totals: Totals) -> model.Summary:
         if compiles.graphs
         else None,
         choices=tuple(totals.choices),
+        syncs=None if totals.syncs is None else tuple(totals.syncs),
     )
 
 

@@ -35,6 +35,8 @@ class Part:
     path: Path
     category: str
     times: Distribution = field(default_factory=Distribution)
+    device_ns: int = 0
+    starved_ns: int = 0  # as a row's
 
 
 @dataclass(slots=True)
@@ -79,6 +81,7 @@ class SlowStep:
     timeline: list[TimelineEntry]
     trace_id: str | None = None
     rank: int | None = None
+    readings: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -127,6 +130,15 @@ class Choice:
 
 
 @dataclass(slots=True, frozen=True)
+class Sync:
+    """A source line at which the host waits for the GPU."""
+
+    file: str
+    line: int
+    per_step: float
+
+
+@dataclass(slots=True, frozen=True)
 class Export:
     """Spans by their fate. With `pending`, they add up to all that ended."""
 
@@ -167,6 +179,10 @@ class Totals:
     data_parallel_size: int | None = None
     finished: bool = False
     notes: list[str] = field(default_factory=list)
+    device: str | None = None
+    device_name: str | None = None
+    peak_memory_bytes: int | None = None
+    syncs: list[Sync] | None = None  # None where nobody looked
 
     def settle(self) -> None:
         """Call it before reading any distribution."""

@@ -30,3 +30,14 @@ def rate(value: float | None) -> str:
     if value >= 1e9 or 0 < value < 0.1:
         return f"{value:.3g}"
     return f"{value:,.0f}" if value >= 1e4 else f"{value:,.1f}" if value >= 100 else f"{value:.2f}"
+
+
+def size(amount: int | None) -> str:
+    if amount is None:
+        return UNKNOWN
+    return f"{amount / 2**30:.1f} GiB" if amount >= 2**30 else f"{amount / 2**20:.1f} MiB"
+
+
+def source_line(file: str, line: int) -> str:
+    """With the file's last two names, which is enough to find it."""
+    return f"{'/'.join(file.split('/')[-2:])}:{line}"

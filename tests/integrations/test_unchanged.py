@@ -31,7 +31,8 @@ class Subclass(torch.Tensor):
 def graphs(function, argument):
     torch._dynamo.reset()
     counter = CompileCounter()
-    torch.compile(function, backend=counter, fullgraph=True)(argument)
+    compiled = torch.compile(function, backend=counter, fullgraph=True)
+    compiled(argument), compiled(argument)
     return counter.frame_count, counter.op_count
 
 

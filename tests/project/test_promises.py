@@ -26,13 +26,14 @@ def test_the_public_names():
     assert testing.__all__ == ["Capture", "FakeClock", "SimulatedDevice", "capture"]
     settings = """service_name endpoint exporter tracer_provider timing device warmup_steps
     trace_every run_dir print_summary clock ui_url exit_timeout handle_signals nvtx log_every hooks
-    stall_after run_id trace_ranks data_parallel_size"""
+    stall_after run_id trace_ranks data_parallel_size find_syncs"""
     assert list(inspect.signature(st.setup).parameters) == settings.split()
 
 
 def test_the_span_attributes():
     names = """category compile.operators count. device_ns fastest.baseline_ns fastest.candidate_ns
-    fastest.decision fastest.name gc_ns host_fallback host_ns interrupted local_rank loop path pause
+    fastest.decision fastest.name gc_ns host_fallback host_ns interrupted local_rank loop
+    memory.allocator_retries memory.held_when_full_bytes memory.peak_bytes path pause
     paused_ns rank run_id slow spans_left_out stall.path stall.stacks step uncounted warmup
     world_size"""
     ours = sorted(value for name, value in vars(attributes).items() if name.isupper())
@@ -92,7 +93,7 @@ def test_totals_that_lack_a_figure_are_refused_and_not_read_as_zero():
 # Each may import only those before it.
 LAYERS = """imports interrupts process attributes diagnostics torch_state record fold stats settings
 otel_variables report console sinks ranks signals
-stall ending engine run testing integrations cli __main__ __init__"""
+stall devices ending engine run testing integrations cli __main__ __init__"""
 
 
 def test_imports_run_one_way():

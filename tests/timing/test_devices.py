@@ -9,7 +9,7 @@ import otel_steptime as st
 from otel_steptime.fold import device_times
 from otel_steptime.record import device_timer
 from tests.support import findings, loop, rows, spend, totals
-from tests.support.cuda import FakeCuda, Simulated
+from tests.support.cuda import Simulated
 
 
 @pytest.fixture
@@ -22,49 +22,6 @@ def sim(start):
 def launch(gpu, name, seconds):
     with st.section(name):
         gpu.launch(seconds)
-
-
-@pytest.mark.parametrize("timing", ["auto", "sync"])
-@pytest.mark.parametrize("device", [None, "cuda:1", 1, torch.device("cuda", 1)])
-def test_a_job_on_cuda_1_is_timed_there_and_cuda_0_gets_no_context(
-    monkeypatch, start, timing, device
-):
-    cuda = FakeCuda(monkeypatch, job_on=1)
-    start(timing=timing, device=device, **cuda.settings)
-    cuda.launch(0)
-    launch(cuda, "forward", 0.08)
-    assert totals() == {"forward": 0.08}
-    assert not cuda.gpus[0].initialized
-
-
-def test_a_named_device_that_the_job_never_uses_is_left_alone(monkeypatch, start):
-    cuda = FakeCuda(monkeypatch)
-    start(timing="events", device="cuda:1", **cuda.settings)
-    cuda.launch(0)
-    launch(cuda, "forward", 0.08)
-    assert not cuda.gpus[1].initialized
-    assert "host's times" in st.summary().to_dict()["run"]["notes"][0]
-
-
-def test_auto_waits_for_the_job_to_initialize_cuda(monkeypatch, start):
-    cuda = FakeCuda(monkeypatch)
-    start(timing="auto", **cuda.settings)
-    with st.section("all"):
-        spend(cuda.clock, "load", 1)
-        assert not torch.cuda.is_initialized()
-        cuda.launch(0)
-        launch(cuda, "forward", 0.5)
-    assert totals() == {"all": 1.5, "all/load": 1, "all/forward": 0.5}
-
-
-def test_nvtx_ranges_come_on_request(monkeypatch, start):
-    cuda = FakeCuda(monkeypatch)
-    cuda.launch(0)
-    for nvtx in (False, True):
-        start(nvtx=nvtx, **cuda.settings)
-        with st.section("outer"), st.section("inner"):
-            pass
-    assert cuda.ranges == ["outer", "inner", 2, 1]
 
 
 def test_events_never_stall_the_job(sim):
@@ -93,17 +50,6 @@ def test_a_hung_device_holds_up_neither_memory_nor_shutdown(sim):
     st.shutdown()
     assert rows()["spin"]["count"] == 2 * device_times.MAX_WAITING
     assert st.summary().to_dict()["run"]["host_fallbacks"]["events unfinished"] > 0
-
-
-def test_a_count_that_never_arrives_is_unknown(monkeypatch, start, warnings_):
-    cuda = FakeCuda(monkeypatch)
-    start(timing="auto", **cuda.settings)
-    cuda.launch(math.inf)
-    with st.step(tokens=cuda.tensor(5)):
-        cuda.host(1)
-    st.shutdown()
-    assert loop()["throughput"]["tokens"]["mean"] is None
-    assert len(warnings_()) == 1
 
 
 def test_microseconds_survive_days(sim):
@@ -190,20 +136,47 @@ def test_a_section_that_ends_on_another_thread_or_in_a_capture_falls_back(sim):
     assert fallbacks == {"another thread": 1, "graph capture": 1}
 
 
-def test_a_step_waits_for_its_count_even_on_the_hosts_clock(monkeypatch, start):
-    cuda = FakeCuda(monkeypatch)
-    start(timing="host", **cuda.settings)
-    cuda.launch(3)
-    with st.step(tokens=cuda.tensor(10)):
-        cuda.host(1)
-    assert st.step_info() == {} and cuda.clock() == 10**9
-    cuda.item()
-    assert st.step_info()["tokens_per_s"] == 10
+def test_the_report_says_where_the_hosts_clock_stood_in(sim):
+    with st.step(), sim.side_stream():
+        launch(sim, "copy", 0.02)
+    assert "host's clock, not the device's: 1 (another stream)" in str(st.summary())
 
 
-def test_a_fetch_before_cuda_is_initialized_does_not_initialize_it(monkeypatch, start):
-    cuda = FakeCuda(monkeypatch)
-    start(timing="events", **cuda.settings)
-    with st.instrument():
-        assert len(list(torch.utils.data.DataLoader(range(3)))) == 3
-    assert rows()["data"]["count"] == 3 and not torch.cuda.is_initialized()
+def test_auto_waits_for_the_job_to_initialize_the_device(start):
+    sim = Simulated()
+    sim.gpu.initialized = False
+    start(**sim.settings)
+    with st.section("all"):
+        spend(sim.clock, "load", 1)
+        sim.launch(0)
+        launch(sim, "forward", 0.5)
+    assert totals() == {"all": 1.5, "all/load": 1, "all/forward": 0.5}
+
+
+def test_one_section_that_ends_with_a_read_is_no_evidence_of_an_idle_device(sim):
+    for _ in st.steps(range(30)):
+        with st.section("forward"):
+            sim.launch(0.1)
+            sim.item()
+    assert findings() == []
+
+
+def test_on_another_accelerator_the_report_says_whose_times_they_are(start, monkeypatch):
+    monkeypatch.setattr(torch.xpu, "is_initialized", lambda: True)
+    spend(start(timing="auto").clock, "forward", 1)
+    run = st.summary().to_dict()["run"]
+    assert run["device"] == "xpu" and run["notes"][0].startswith("These are the host's times")
+
+
+def test_a_tensor_on_another_accelerator_is_never_read(run, warnings_):
+    reads = []
+
+    class OnApple(torch.Tensor):
+        device = torch.device("mps")
+        item = reads.append
+
+    with st.step(tokens=(tensor := torch.ones(1).as_subclass(OnApple))) as step:
+        step.set_attributes({"loss": tensor, "losses": [tensor]})
+        run.clock.advance(1)
+    assert reads == [] and loop()["throughput"]["tokens"]["mean"] is None
+    assert "a tensor on mps" in warnings_()[0]

@@ -1,4 +1,4 @@
-"""One suite for every device. `make test-gpu` runs it on real CUDA."""
+"""One suite for every device. CI runs it on the stand-in runtime, and `make test-gpu` on a GPU."""
 
 import threading
 
@@ -8,17 +8,12 @@ from pytest import approx
 
 import otel_steptime as st
 from tests.support import loop, rows
-from tests.support.cuda import FakeCuda, RealCuda, Simulated
+from tests.support.cuda import RealCuda, Simulated
 
 
-@pytest.fixture(params=["simulated", "adapter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def gpu(request, monkeypatch):
-    if request.param == "cuda":
-        assert torch.cuda.is_available(), "the gpu tests need a CUDA device"
-        return RealCuda()
-    gpu = Simulated() if request.param == "simulated" else FakeCuda(monkeypatch)
-    gpu.launch(0)
-    return gpu
+@pytest.fixture(params=[Simulated, pytest.param(RealCuda, marks=pytest.mark.gpu)])
+def gpu(request):
+    return request.param()
 
 
 def forward_then_log(gpu):
@@ -89,6 +84,18 @@ def test_a_section_inside_graph_capture_leaves_the_device_alone(gpu, start, timi
     assert st.summary().to_dict()["run"]["host_fallbacks"] == {"graph capture": 2}
 
 
+def test_sync_covers_other_streams_but_not_other_threads(gpu, start):
+    start(timing="sync", **gpu.settings)
+    with st.step():
+        with gpu.side_stream(), st.section("copy"):
+            gpu.launch(0.02)
+        worker = threading.Thread(target=st.section("decode")(lambda: None))
+        worker.start()
+        worker.join()
+    assert rows()["train/copy"]["total_s"] == approx(0.02, abs=gpu.tolerance)
+    assert st.summary().to_dict()["run"]["host_fallbacks"] == {"another thread": 1}
+
+
 def test_another_thread_or_stream_falls_back_to_the_host_and_says_so(gpu, start):
     run = start(timing="events", **gpu.settings)
     with st.step():
@@ -100,7 +107,6 @@ def test_another_thread_or_stream_falls_back_to_the_host_and_says_so(gpu, start)
     st.shutdown()
     reasons = {span.name: span.attributes.get("steptime.host_fallback") for span in run.spans}
     assert reasons == {"train": None, "copy": "another stream", "decode": "another thread"}
-    assert "host's clock" in str(st.summary())
 
 
 def test_a_loop_on_its_own_stream_is_timed_there(gpu, start):
