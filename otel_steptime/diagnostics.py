@@ -60,6 +60,16 @@ def on_own_thread() -> bool:
     return isinstance(threading.current_thread(), OwnThread)
 
 
+@contextmanager
+def background_work() -> Iterator[None]:
+    """Counts its CPU time as our cost: a thread of ours holds the GIL meanwhile."""
+    began = time.thread_time_ns()
+    try:
+        yield
+    finally:
+        process.background_ns += time.thread_time_ns() - began
+
+
 def give_way() -> None:
     """Call it often in long work. A busy thread costs the job 5 ms whenever that needs the GIL."""
     thread = threading.current_thread()

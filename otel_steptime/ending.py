@@ -11,6 +11,7 @@ from pathlib import Path
 from otel_steptime import console
 from otel_steptime.diagnostics import guard
 from otel_steptime.imports import own_imports
+from otel_steptime.process import process
 from otel_steptime.ranks.group import Group
 from otel_steptime.report import tables
 from otel_steptime.settings import Settings
@@ -42,6 +43,7 @@ class Ending:
         printing = self.settings.print_summary and identity.rank == 0
         if identity.rank == 0 and identity.world_size > 1:
             self._merge(deadline)
+        printing = printing and process.worth_printing(self.summary)
         self._publish(done=False)
         if printing:  # before the flush, which is what may hang
             with guard("printing the summary"), own_imports():

@@ -18,9 +18,11 @@ from otel_steptime.diagnostics import OwnThread, describe, guard, signals_blocke
 from otel_steptime.ending import Ending
 from otel_steptime.fold.finished import Sink
 from otel_steptime.fold.fold import Fold, TapeReader
+from otel_steptime.overhead import Overhead
 from otel_steptime.process import process
 from otel_steptime.ranks.group import Group
 from otel_steptime.record.collector import CollectorProbe, collect_if_nearly_due
+from otel_steptime.record.compiles import CompileWatch
 from otel_steptime.record.recorder import Probe, Recorder
 from otel_steptime.record.tape import Block
 from otel_steptime.report import tables
@@ -81,6 +83,7 @@ class Engine:
         recorder.flush_each_step = bool(self.hooks.hooks or settings.log_every or log.wanted)
 
         self._stall = settings.stall_after and stall.StallWatch(recorder, settings.stall_after)
+        self._compiles, self._overhead = CompileWatch(), Overhead(recorder, self.reader)
         self._began_ns = clock()
         self._next_second = 0.0
         self._eager_searches = _EAGER_SEARCHES
@@ -116,6 +119,7 @@ class Engine:
     def begin(self) -> None:
         for probe in self.recorder.probes:
             probe.start()
+        self._compiles.listen()
         self._claim_folder()
         self._snapshot()
         if self.folder:
@@ -136,6 +140,7 @@ class Engine:
                 self._eager_searches or self.recorder.flush_each_step
             )
             self._search_for_ranks()
+            self._compiles.listen(on=not self.stopped)
         if due:
             self._next_second = now + 1
             if process.signals:
@@ -213,6 +218,7 @@ class Engine:
         totals.finished = finished
         totals.notes += self.notes + [_INTERRUPTED] * self.reader.placer.lost_some
         self._devices.describe(totals)
+        self._overhead.describe(totals)
         return totals
 
     def summary(self) -> Summary:
@@ -271,6 +277,7 @@ class Engine:
         self._stop_probes()
 
     def _stop_probes(self) -> None:
+        self._compiles.listen(on=False)
         for probe in self.recorder.probes:
             probe.stop()
 

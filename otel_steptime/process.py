@@ -36,6 +36,8 @@ class Process:
         self.hooked_pid: int | None = None  # the process that set the exit and fork handlers
         self.grpc_pid: int | None = None  # the process that first used gRPC
         self.modules_at_collection = 0
+        self.background_ns = 0  # the CPU time of our threads' work
+        self.worth_printing: Callable[[Any], bool] = lambda summary: True
         self.warned: set[object] = set()
         self.strict_error: Exception | None = None  # raised on a thread of ours, for shutdown
         self.instrumentation: Any = None  # what `instrument()` returned

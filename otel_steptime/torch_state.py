@@ -102,6 +102,28 @@ def compile_with(backend: Any, graph: Any, inputs: list[Any], options: dict[str,
     return modules["torch._dynamo"].lookup_backend(backend)(graph, inputs, **options)
 
 
+def set_compile_callbacks(
+    began: Callable[..., None], ended: Callable[..., None], *, on: bool
+) -> None:
+    # Private: nothing public sees a compilation whose backend we have not wrapped.
+    handler = getattr(modules.get("torch._dynamo.callback"), "callback_handler", None)
+    if handler is not None and on != (began in handler.start_callbacks):
+        for callbacks, ours in ((handler.start_callbacks, began), (handler.end_callbacks, ended)):
+            callbacks.append(ours) if on else callbacks.remove(ours)
+
+
+def latest_compilation() -> Any:
+    # Private: PyTorch's record of it, with the file, the line and the reason.
+    records = modules["torch._dynamo.utils"].get_compilation_metrics()
+    return records[-1] if records else None
+
+
+def gradient_state(parameter: Any) -> tuple[int, int] | None:
+    """It changes when the gradient is cleared."""
+    # Private: the count of changes in place, which `zero_` raises.
+    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)
+
+
 def hook_table(handle: Any) -> dict[int, Any]:
     """The table that a hook was registered in, so that it can be taken out and put back."""
     # Private: registering it anew would give it a new key, and compiled code would compile again.
@@ -110,17 +132,25 @@ def hook_table(handle: Any) -> dict[int, Any]:
 
 
 def set_forward_hook(module: Any, hook: Callable[..., None] | None) -> None:
-    """`register_forward_hook(always_call=True)`, and with None its removal."""
+    """`register_forward_hook(with_kwargs=True, always_call=True)`, and with None its removal."""
     # Private: the public way builds a handle for each forward pass, at the cost of a whole phase.
-    hooks, always = module._forward_hooks, module._forward_hooks_always_called
-    if hook is None:
-        hooks.pop(_HOOK_KEY, None)
-        always.pop(_HOOK_KEY, None)
+    _set_hook(module._forward_hooks_with_kwargs, hook and True)
+    _set_hook(module._forward_hooks_always_called, hook and True)
+    _set_hook(module._forward_hooks, hook)
+
+
+def set_forward_pre_hook(module: Any, hook: Callable[..., None] | None) -> None:
+    # Private: one that is registered in the public way would be saved with the model.
+    _set_hook(module._forward_pre_hooks, hook)
+
+
+def _set_hook(table: Any, value: object) -> None:
+    if value is None:
+        table.pop(_HOOK_KEY, None)
         return
-    if "__reduce_ex__" not in hooks.__dict__:
-        for table in (hooks, always):  # `pickle` and `copy` ask the instance
-            table.__reduce_ex__ = functools.partial(_without_our_hook, weakref.ref(table))
-    hooks[_HOOK_KEY], always[_HOOK_KEY] = hook, True
+    if "__reduce_ex__" not in table.__dict__:  # `pickle` and `copy` ask the instance
+        table.__reduce_ex__ = functools.partial(_without_our_hook, weakref.ref(table))
+    table[_HOOK_KEY] = value
 
 
 def _without_our_hook(table: Callable[[], Any], protocol: int) -> tuple[Any, ...]:

@@ -64,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module, as in python -m"
     )
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    run.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a script or any command, and its arguments"
+    )
 
     spans = "a run folder or an OTLP JSON file"
     report = command(

@@ -1,4 +1,4 @@
-"""`steptime run`: becomes plain `python script.py`, with a start-up hook on its path.
+"""`steptime run`: becomes the command, or `python script.py`, with a start-up hook on the path.
 
 So the script's argv, path, `__main__`, signals and exit status are Python's own, and the
 processes that it launches, such as Lightning's other ranks, are timed too.
@@ -7,6 +7,8 @@ processes that it launches, such as Lightning's other ranks, are timed too.
 from __future__ import annotations
 
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -14,7 +16,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from otel_steptime.cli.json_stream import tell
-from otel_steptime.cli.watched import MAIN_PROCESS
+from otel_steptime.cli.watched import BEGAN, MAIN_PROCESS
 from otel_steptime.ranks import launch
 from otel_steptime.settings import PLAIN, from_environment, make_settings, variable
 
@@ -23,7 +25,7 @@ def run(args: Namespace) -> int:
     script = args.script[1:] if args.script[:1] == ["--"] else args.script
     command = ["-m", *args.module, *args.script] if args.module else script
     if not command:
-        tell("name a script, or a module after -m")
+        tell("name a script or a command, or a module after -m")
         return 2
     given = {each.name: value for each in PLAIN if (value := getattr(args, each.name)) is not None}
     try:
@@ -31,18 +33,37 @@ def run(args: Namespace) -> int:
     except ValueError as error:
         tell(str(error))
         return 2
-    if not args.module and not os.path.exists(command[0]):
-        tell(f"there is no script {command[0]}")
+    is_python = bool(args.module) or _is_python_script(command[0])
+    if not is_python and not shutil.which(command[0]):
+        hint = f": try `bash {command[0]}`" * os.path.exists(command[0])
+        tell(f"there is no script or command {command[0]}{hint}")
         return 2
     folder = given.get("run_dir") or variable("STEPTIME_RUN_DIR")
-    name = command[1] if args.module else Path(command[0]).stem
+    scripts = [word for word in command if word.endswith((".py", ".sh")) and not is_python]
+    name = command[1] if args.module else Path([*scripts, command[0]][0]).stem
+    command = [sys.executable, *command] if is_python else command
     # Ranks start at different seconds, so they share a folder, which keeps their runs apart.
     stamp = time.strftime("-%Y%m%d-%H%M%S") if launch.detect().world_size == 1 else ""
     given["run_dir"] = os.path.abspath(os.path.expanduser(folder or f"runs/{name}{stamp}"))
     env = os.environ | {f"STEPTIME_{name.upper()}": value for name, value in given.items()}
     hook = str(Path(__file__).with_name("bootstrap"))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [hook, os.environ.get("PYTHONPATH")]))
-    env[MAIN_PROCESS] = str(os.getpid())
+    env[MAIN_PROCESS], env[BEGAN] = str(os.getpid()), str(time.time())
     if os.name != "posix":  # where exec does not replace the process
-        return subprocess.call([sys.executable, *command], env=env)
-    os.execve(sys.executable, [sys.executable, *command], env)
+        return subprocess.call(command, env=env)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a shell must not
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, env)
+    except OSError as error:
+        tell(f"cannot run {command[0]}: {error.strerror}")
+        return 2
+
+
+def _is_python_script(word: str) -> bool:
+    """As opposed to a program, such as `torchrun` or `./job.sh`."""
+    if not os.path.exists(word) or word.endswith(".sh"):
+        return False
+    if os.path.isdir(word):
+        return os.path.exists(os.path.join(word, "__main__.py"))
+    return word.endswith(".py") or not os.access(word, os.X_OK)

@@ -3,21 +3,52 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
+from typing import Any
 
+from otel_steptime.diagnostics import ignoring
 from otel_steptime.integrations.auto import instrument
+from otel_steptime.process import process
 from otel_steptime.run import at_exit, current_engine, setup
 from otel_steptime.settings import variable
 
 MAIN_PROCESS = "STEPTIME_MAIN_PROCESS"
+BEGAN = "STEPTIME_COMMAND_BEGAN"
+_PHASES = ("data", "to_device", "forward", "checkpoint", "compile")
 
 
 def start() -> None:
     """The script's first phase starts the run."""
     instrument()
+    process.worth_printing = _is_worth_printing
+
+
+def _is_worth_printing(summary: Any) -> bool:
+    """A launcher or a helper that only saves a file or reads a batch adds no report."""
+    if summary.loops or any(row.path[0] not in _PHASES for row in summary.sections):
+        return True
+    return _is_main() and not _others_have_run(summary.run.id)
+
+
+def _is_main() -> bool:
+    return variable(MAIN_PROCESS) == str(os.getpid())
+
+
+def _others_have_run(own_id: str | None = None) -> bool:
+    top = Path(variable("STEPTIME_RUN_DIR") or os.devnull)
+    markers = [top / "run.json", *top.glob("*/run.json")]
+    with ignoring(OSError):
+        recent = [each for each in markers if each.exists() and each.stat().st_mtime >= _began()]
+        return any(f'"{own_id}"' not in each.read_text() for each in recent)
+    return False
+
+
+def _began() -> float:
+    return float(variable(BEGAN) or 0) - 2  # a file's time may be coarse
 
 
 def report_even_nothing() -> None:
-    if current_engine() is None and variable(MAIN_PROCESS) == str(os.getpid()):
+    if current_engine() is None and _is_main() and not _others_have_run():
         for name in ("STEPTIME_RUN_DIR", "STEPTIME_ENDPOINT", "STEPTIME_STALL_AFTER"):
             os.environ.pop(name, None)  # nothing to keep or send, and too late to start a thread
         os.environ["OTEL_TRACES_EXPORTER"] = "none"

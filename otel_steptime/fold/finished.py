@@ -49,6 +49,7 @@ class FinishedStep(NamedTuple):
     parts: Mapping[Node, int]
     counts: Mapping[str, float]
     uncounted: frozenset[str]  # units whose amount is unknown
+    origins: Mapping[str, str]  # of the counts that the script did not give, in words
     readings: Mapping[str, int]  # what each probe grew by, where it did
 
     @property

@@ -7,8 +7,9 @@ exports.
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from otel_steptime.fold.placing import StepPlacer
 from otel_steptime.fold.tally import MAX_TRACE_SPANS, OpenTrace, Tally
 from otel_steptime.fold.tree import Node, Tree
 from otel_steptime.record.recorder import Recorder
-from otel_steptime.record.tape import Block, Outcome
+from otel_steptime.record.tape import Block, Notes, Outcome
 
 _new: Any = tuple.__new__  # makes a named tuple three times as fast as calling its class
 _DONE, _DISCARDED = Outcome.DONE, Outcome.DISCARDED
@@ -32,7 +33,7 @@ class TapeReader:
 
     def __init__(self, recorder: Recorder, fold: Fold) -> None:
         self.busy = False
-        self.flushes = 0
+        self.flushes = self.cpu_ns = 0
         self.placer = StepPlacer(recorder)
         self._recorder = recorder
         self._fold = fold
@@ -62,6 +63,7 @@ class TapeReader:
     def _read(self, wait_s: float = 0.0, *, hurry: bool = False, give_up: bool = False) -> None:
         if self.busy:  # a signal handler or a finalizer has interrupted this very thread
             return
+        began_ns = time.thread_time_ns()
         self.busy = True
         self.flushes += 1
         try:
@@ -78,6 +80,7 @@ class TapeReader:
                 self._fold.add(self._placed, ready)
         finally:
             self.busy = False
+            self.cpu_ns += time.thread_time_ns() - began_ns
 
     def unfolded(self) -> list[Block]:
         return [*self._recorder.open, *self.placer.unfolded(), *self._placed]
@@ -160,7 +163,7 @@ class Fold:
     def _finish(self, block: Block, batch: Any) -> None:
         own: Tally | None = block.tally
         if block.hidden:
-            return self._pass_notes_on(block)
+            return self._finish_hidden(block)
         if own is None and block.is_step:
             own = self._tally(block)
         if own is None:
@@ -183,6 +186,8 @@ class Fold:
         overlap = above.occupy(start, busy_until)
 
         notes = block.notes or NO_NOTES
+        if notes.input_tokens:
+            trace.add_tokens(notes.input_tokens)
         fields = (
             node, start, busy_until - start, key, above.key, block.outer, trace.step, device,
             outcome, block.pause, overlap, spill, notes,
@@ -227,12 +232,21 @@ class Fold:
             tally.offset = self._offset(block, above)
         return tally
 
-    def _pass_notes_on(self, remark: Block) -> None:
-        parent = remark.inferred_step or remark.parent
-        if remark.notes is not None and parent is not None:
-            trace = (parent.tally or self._tally(parent)).trace
-            if trace.notes is not None and not trace.ended:
-                trace.notes.absorb(remark.notes)
+    def _finish_hidden(self, block: Block) -> None:
+        """It has no row, but may bring the step around it notes or a pause."""
+        parent = block.inferred_step or block.parent
+        if parent is None or not (block.notes or block.name == "pause"):
+            return
+        above = parent.tally or self._tally(parent)
+        if block.notes is None:
+            start, end = block.start_ns, block.end_ns or 0
+            if block.end_mark is not None:
+                start, end, _ = self._clocks.times(block, end, self._offset(block, above))
+            above.add_pause(start, end)
+        elif block.notes.input_tokens:
+            above.trace.add_tokens(block.notes.input_tokens)
+        elif above.trace.notes is not None and not above.trace.ended:
+            above.trace.notes.absorb(block.notes)
 
     def _end_trace(
         self, block: Block, root: FinishedSection, own: Tally | None, above: Tally, batch: Any
@@ -269,18 +283,14 @@ class Fold:
             warmup = warmup if stated.warmup is None else stated.warmup
             paused_ns = paused_ns if stated.paused_ns is None else stated.paused_ns
             readings = stated.readings
-        counts = notes.counts
-        if notes.batch_samples is not None and "samples" not in counts:
-            counts = {**counts, "samples": notes.batch_samples}
-        if notes.uncounted:
-            counts = {unit: n for unit, n in counts.items() if unit not in notes.uncounted}
+        counts, uncounted, origins = _work(step.loop, notes, own.trace)
         time_ns = max(0, section.duration_ns - paused_ns)
         data_ns = own.category_wait_ns if own.named_wait_ns is None else own.named_wait_ns
         other_ns = max(0, time_ns + own.overlap_ns - own.children_ns)
         completed = section.outcome is _DONE and (notes.status is None or not notes.failed)
         fields = (
             step, section, inside, completed, warmup, time_ns, paused_ns, data_ns, other_ns,
-            own.parts, counts, notes.uncounted, readings,
+            own.parts, counts, uncounted, origins, readings,
         )  # fmt: skip
         return tuple.__new__(FinishedStep, fields)
 
@@ -319,6 +329,23 @@ def _add_to_step(
         taker.add_paused_readings(own.paused_readings)
     if block.outcome is not _DISCARDED:
         above.children_ns += taker.add_part(node, end - start, own, is_step=block.is_step)
+
+
+def _work(
+    loop: str, notes: Notes, trace: OpenTrace
+) -> tuple[Mapping[str, float], frozenset[str], Mapping[str, str]]:
+    """The script's own counts, and else those that we found, with where these come from."""
+    counts, uncounted, origins = notes.counts, notes.uncounted, {}
+    if notes.batch_origin and "samples" not in counts and "samples" not in uncounted:
+        origins["samples"] = notes.batch_origin
+        counts = {**counts, "samples": notes.batch_samples or 0}
+        uncounted |= {"samples"} if notes.batch_unclear else frozenset()
+    tokens = notes.input_tokens or trace.tokens  # the first where a trainer has seen the batch
+    if tokens and "tokens" not in counts and (tokens.gradients or loop != "train"):
+        origins["tokens"], counts = tokens.origin, {**counts, "tokens": tokens.amount}
+    if uncounted:
+        counts = {unit: amount for unit, amount in counts.items() if unit not in uncounted}
+    return counts, uncounted, origins
 
 
 def _growth(block: Block) -> list[int] | None:

@@ -6,245 +6,226 @@
 from __future__ import annotations
 
 import copy
-import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
+from otel_steptime.fold import lookahead
+from otel_steptime.fold.roles import NO_ROLE, Memory, Role, Use
+from otel_steptime.fold.samples import take_samples
 from otel_steptime.record.tape import Fact, Kind, Outcome
 
-_MAX_FORWARDS = 8  # more for one backward pass is a rollout, where no input is the batch
-_MAX_REPEATS = 8  # updates on one batch that may yet be followed by another optimizer's
 _REMEMBERED = 16
-_LAST = (Kind.END, Kind.CTRL_C)
-_NEXT_STEP = (Kind.FETCH, Kind.OWN_STEP, *_LAST)
-_WORK = (Kind.FORWARD, Kind.BACKWARD)
-
-
-class Role(NamedTuple):
-    """What one fact does to the loops "train" and "eval", in this order."""
-
-    ends_eval: Outcome | None = None  # the open step of eval ends where the fact begins
-    drops_train: bool = False  # the open step of train was none, up to there
-    loop: str | None = None  # the fact is work of this loop, which opens a step if it has none
-    samples: int | None = None
-    ends_train: bool = False  # where the fact ends, and the next step begins
-    ends_pass_of: str | None = None
-    pause: bool = False
-
-
-NO_ROLE, _TRAINS = Role(), Role(loop="train")
-
-
-class Use(enum.Enum):
-    """What a batch was fetched for."""
-
-    TRAIN = enum.auto()
-    EVAL = enum.auto()
-    EVAL_WITH_GRADIENTS = enum.auto()  # a forgotten no_grad, or an adversarial attack
-    OWN_STEP = enum.auto()  # a step that the script marks itself
-    NOTHING = enum.auto()  # a look at a batch, or `list(loader)`
-
-
-@dataclass
-class Memory:
-    """What the facts so far have shown."""
-
-    loaders: tuple[int, ...] = ()  # the latest that trained
-    passes: tuple[int, ...] = ()  # and their passes
-    optimizers: frozenset[int] = frozenset()
-    # The open step of train.
-    fetched: bool = False
-    open_passes: frozenset[int] = frozenset()  # those that it has a batch from
-    working: bool = False
-    stepped: frozenset[int] = frozenset()
-    forwards: int = 0  # since the last backward pass
-    input_size: int | None = None
-    # The open step of eval.
-    eval_batch: Fact | None = None
-    eval_use: Use = Use.EVAL
-    eval_ran: bool = False  # a module has run on this batch
-    eval_ran_before: bool = False  # and on the batch before it
+_TRAINS, _ROLLS_OUT = Role(loop="train"), Role(loop="rollout")
+_FETCH, _FORWARD, _BACKWARD, _UPDATE = Kind.FETCH, Kind.FORWARD, Kind.BACKWARD, Kind.UPDATE
 
 
 def find_roles(
     facts: Sequence[Fact], memory: Memory, *, hurry: bool = False, force: bool = False
 ) -> tuple[list[Role], Memory]:
     """The roles of the first facts. `hurry` ends a first step early, and `force` judges all."""
-    memory, roles = copy.copy(memory), []
-    judged: dict[int, tuple[Use, int]] = {}  # by pass: its use, and up to which fact
+    judge, roles = _Judge(facts, copy.copy(memory), hurry, force), []
     for at, fact in enumerate(facts):
         role: Role | None
-        if fact.kind is Kind.FETCH:
-            known = judged.get(fact.pass_id)
-            found = known if known and at < known[1] else _use_of(facts, at, memory, force)
-            if found is None:
-                break
-            judged[fact.pass_id] = found
-            role = _fetch(fact, found[0], memory)
-        elif fact.kind is Kind.UPDATE:
-            ends = _ends_step(facts, at, memory, hurry)
-            if ends is None and not force:
-                break
-            role = _update(fact, memory, ends=ends is not False)
-        elif fact.kind in _WORK:
-            role = _work(fact, memory)
+        if fact.kind is _FORWARD or fact.kind is _BACKWARD:
+            role = judge.work(at, fact)
+        elif fact.kind is _UPDATE:
+            role = judge.update(at, fact)
         else:
-            role = _ending(fact, memory)
-        roles.append(role)
-    return roles, memory
-
-
-def _use_of(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -> tuple[Use, int] | None:
-    """A batch trains if an update follows before the script has moved on from its pass."""
-    fetch = facts[at]
-    if fetch.gradients and fetch.pass_id in memory.passes:
-        return Use.TRAIN, at
-    known = fetch.source in memory.loaders
-    evaluating = memory.eval_batch is not None and memory.eval_batch.pass_id == fetch.pass_id
-    measured = graphed = backward = False  # a forward without gradients, one with them, a backward
-    repeated = left = spent = False  # `spent`: the pass is over, and its batches have been used
-    for index in range(at + 1, len(facts)):
-        fact = facts[index]
-        quiet = not (graphed or backward) and (measured or not fetch.gradients)
-        if fact.kind is Kind.UPDATE:
-            return Use.TRAIN, index
-        if fact.kind is Kind.OWN_STEP and not (measured or graphed or backward):
-            return Use.OWN_STEP, at
-        if fact.kind is Kind.FORWARD:
-            if spent or (quiet and evaluating and fact.gradients):
-                break
-            graphed, measured = graphed or fact.gradients, measured or not fact.gradients
-        elif fact.kind is Kind.BACKWARD:
-            if quiet and evaluating:
-                break
-            if known or not memory.optimizers:
-                return Use.TRAIN, index
-            backward, spent = True, False
-        elif fact.kind is Kind.PASS_ENDED and fact.pass_id == fetch.pass_id:
-            left = True
-            spent = not backward and (fact.ran_out or measured or graphed or not fetch.first)
-            spent = spent or (repeated and not backward)
-            if spent and not graphed:
-                break
-        elif fact.kind is Kind.FETCH:
-            again = fact.pass_id == fetch.pass_id
-            back_to_training = fact.source in memory.loaders and not known
-            if back_to_training and (repeated or left or quiet):
-                break
-            if not backward and (left or (quiet and (evaluating or (again and measured)))):
-                break
-            repeated = repeated or again
-        elif fact.kind in _LAST:
+            role = judge.fetch(at, fact) if fact.kind is _FETCH else judge.ending(fact)
+        if role is None:
             break
-    else:
-        if not force:
-            return None
-        index = len(facts)
-    if (graphed or backward) and not (left or repeated or evaluating):
-        return Use.TRAIN, index  # it was broken off
-    if graphed or backward:
-        one_look = fetch.first and not (repeated or backward)
-        return Use.NOTHING if one_look else Use.EVAL_WITH_GRADIENTS, index
-    return Use.EVAL if measured or evaluating or not fetch.gradients else Use.NOTHING, index
+        roles.append(role)
+    return roles, judge.memory
 
 
-def _ends_step(facts: Sequence[Fact], at: int, memory: Memory, hurry: bool) -> bool | None:
-    """An update ends its step, unless another optimizer is still to step on the same batch."""
-    stepped, repeats = memory.stepped | {facts[at].source}, 0
-    for index in range(at + 1, len(facts)):
-        fact = facts[index]
-        if fact.kind is Kind.UPDATE:
-            if fact.source not in stepped:
-                return False
-            repeats += 1
-            if not memory.fetched or repeats >= _MAX_REPEATS:
-                return True
-        elif fact.kind in _NEXT_STEP:
-            return True
-    return (stepped >= memory.optimizers if memory.optimizers else hurry) or None
+class _Judge:
+    """A method that cannot tell yet returns None, and leaves the memory as it was."""
 
+    def __init__(self, facts: Sequence[Fact], memory: Memory, hurry: bool, force: bool) -> None:
+        self.facts, self.memory, self.hurry, self.force = facts, memory, hurry, force
+        self._uses: dict[int, tuple[Use, int]] = {}  # by pass: its use, and up to which fact
 
-def _fetch(fact: Fact, use: Use, memory: Memory) -> Role:
-    same_pass = memory.eval_batch is not None and memory.eval_batch.pass_id == fact.pass_id
-    ran_before = same_pass and memory.eval_ran
-    ends_eval = _end_eval(memory)
-    if use in (Use.EVAL, Use.EVAL_WITH_GRADIENTS):
-        memory.eval_batch, memory.eval_use = fact, use
+    def fetch(self, at: int, fact: Fact) -> Role | None:
+        memory, found = self.memory, self._uses.get(fact.pass_id)
+        if found is None or at >= found[1]:
+            if (found := lookahead.use_of(self.facts, at, memory, self.force)) is None:
+                return None
+            self._uses[fact.pass_id] = found
+        use = found[0]
+        if use in (Use.EVAL, Use.EVAL_WITH_GRADIENTS):
+            return self._eval_fetch(at, fact, use)
+        if use is not Use.TRAIN:
+            return Role(self._end_eval(), pause=use is Use.OWN_STEP)
+        # What the script does between two passes is no step.
+        between = fact.first and not memory.open_passes
+        if between and not memory.working:
+            memory.set_aside, memory.unused, memory.learnt = True, (), ()
+        if fact.pass_id not in memory.passes:
+            memory.passes = (*memory.passes[-_REMEMBERED:], fact.pass_id)
+            memory.loaders = (*memory.loaders[-_REMEMBERED:], fact.source)
+        memory.fetched, memory.eval_ahead = True, ()
+        memory.open_passes |= {fact.pass_id}
+        memory.unused += (fact,)
+        role = self._train()
+        return role._replace(resumes=True) if between and memory.working else role
+
+    def _eval_fetch(self, at: int, fact: Fact, use: Use) -> Role | None:
+        memory, last = self.memory, self.memory.eval_batch
+        same_pass = last is not None and last.pass_id == fact.pass_id
+        if last is not None and same_pass and last.first and not memory.eval_ran:
+            if (ahead := lookahead.reads_ahead(self.facts, at, last.size, self.force)) is None:
+                return None
+            if ahead:
+                memory.eval_ahead += (fact,)
+                return NO_ROLE
+        ran_before = same_pass and memory.eval_ran
+        used, *waiting = (*memory.eval_ahead, fact) if same_pass else (fact,)
+        ends_eval = self._end_eval()
+        memory.eval_batch, memory.eval_use, memory.eval_ahead = fact, use, tuple(waiting)
         memory.eval_ran, memory.eval_ran_before = False, ran_before
-        return Role(ends_eval, loop="eval", samples=fact.size)
-    if use is not Use.TRAIN:
-        return Role(ends_eval, pause=use is Use.OWN_STEP)
-    # What the script does between two passes is no step.
-    restarts = fact.first and not (memory.working or memory.open_passes)
-    if fact.pass_id not in memory.passes:
-        memory.passes = (*memory.passes[-_REMEMBERED:], fact.pass_id)
-        memory.loaders = (*memory.loaders[-_REMEMBERED:], fact.source)
-    memory.fetched = True
-    memory.open_passes |= {fact.pass_id}
-    return Role(ends_eval, restarts, "train", fact.size)
+        memory.set_aside = not memory.begun
+        return Role(ends_eval, loop="eval", samples=used.size, origin=used.origin)
 
+    def work(self, at: int, fact: Fact) -> Role | None:
+        memory = self.memory
+        learning = fact.kind is _BACKWARD or fact.gradients
+        if memory.eval_batch is not None and (not learning or memory.eval_use is not Use.EVAL):
+            return self._eval_work(at, memory.eval_batch)
+        if not learning:
+            return self._without_gradients(at, fact)
+        if fact.kind is _FORWARD:
+            memory.working |= memory.fetched or bool(memory.optimizers)
+            return self._train()
+        ends: bool | None = False
+        if not (memory.optimizers or memory.stepped):
+            ends = lookahead.ends_step_by_hand(self.facts, at, memory, self.force)
+            if ends is None:
+                return None
+        memory.working = True
+        memory.learnt += () if memory.stepped else (fact,)
+        return self._end_step(at) if ends else self._train()
 
-def _work(fact: Fact, memory: Memory) -> Role:
-    backward = fact.kind is Kind.BACKWARD
-    learning = backward or fact.gradients
-    if memory.eval_batch is not None and (not learning or memory.eval_use is not Use.EVAL):
+    def _eval_work(self, at: int, batch: Fact) -> Role | None:
+        """Where the script leaves a pass and holds on to it, no later fact ends the last step."""
+        if (following := self._following(at)) is None:
+            return None
+        memory = self.memory
         memory.eval_ran = True
-        return NO_ROLE
-    if not learning:  # a teacher, which may be the first thing in the first step
-        return NO_ROLE if memory.optimizers else _TRAINS
-    samples = None
-    if backward:
-        memory.working, samples = True, _input_samples(memory)
-    else:
-        memory.working |= memory.fetched or bool(memory.optimizers)
-        memory.input_size = memory.input_size if memory.forwards else fact.size
-        memory.forwards += 1
-    if samples is None and memory.eval_batch is None:
-        return _TRAINS
-    return Role(_end_eval(memory), False, "train", samples)
+        if following.kind in (_FORWARD, _BACKWARD):
+            goes_on = not following.gradients or memory.eval_use is not Use.EVAL
+        else:
+            goes_on = following.pass_id == batch.pass_id or following.kind in lookahead.LAST
+        if goes_on or following.kind is Kind.PASS_ENDED:
+            return NO_ROLE
+        memory.eval_batch = None
+        return Role(last_of_eval=True)
 
+    def _without_gradients(self, at: int, fact: Fact) -> Role | None:
+        """In every step it is a teacher's. Now and then, it is validation or a rollout."""
+        memory, caller = self.memory, (fact.source, fact.training)
+        kind = memory.stretch
+        if not fact.source and kind is None:  # a module with no weights tells nothing
+            return NO_ROLE
+        occasional: bool | None = caller not in memory.regulars
+        if occasional and fact.source and caller not in memory.callers and not memory.eval_ahead:
+            force = self.force or (self.hurry and not (memory.begun or memory.optimizers))
+            if (occasional := lookahead.is_occasional(self.facts, at, memory, force)) is None:
+                return None
+        if not occasional:
+            memory.callers |= {caller}
+            memory.regulars |= {caller}
+            return self._train()
+        if kind is None:
+            validates = memory.eval_ahead or not fact.training
+            trains = not validates and lookahead.ever_trains(self.facts, at, memory)
+            kind = "rollout" if trains else "eval"
+        following = self._following(at) if kind == "eval" else fact
+        if following is None:
+            return None
+        if caller not in memory.callers:
+            memory.callers |= {caller}
+        memory.set_aside = not memory.begun
+        if kind == "rollout":
+            memory.stretch = kind
+            return _ROLLS_OUT
+        last = following.kind is not _FORWARD or following.gradients
+        if memory.stretch is not None and fact.source != memory.leader:
+            memory.stretch = None if last else kind
+            return Role(last_of_eval=last)
+        ends_eval, used = self._end_eval(), (*memory.eval_ahead, fact)[0]
+        memory.stretch, memory.leader = None if last else kind, fact.source
+        memory.eval_ahead = memory.eval_ahead[1:]
+        return Role(ends_eval, False, kind, used.size, origin=used.origin, last_of_eval=last)
 
-def _update(fact: Fact, memory: Memory, *, ends: bool) -> Role:
-    role = Role(_end_eval(memory), False, "train", _input_samples(memory), ends)
-    memory.stepped |= {fact.source}
-    if ends:
+    def update(self, at: int, fact: Fact) -> Role | None:
+        memory = self.memory
+        ends = lookahead.ends_step(self.facts, at, memory, self.hurry)
+        if ends is None and not self.force:
+            return None
+        if ends is not False and self._may_be_split() and self._following(at) is None:
+            return None
+        memory.by_hand = False
+        memory.stepped |= {fact.source}
+        if ends is False:
+            return self._train()
         forget = len(memory.optimizers) > _REMEMBERED
         memory.optimizers = memory.stepped if forget else memory.optimizers | memory.stepped
-        _reset_train(memory)
-    return role
+        return self._end_step(at)
 
+    def ending(self, fact: Fact) -> Role:
+        memory = self.memory
+        if fact.kind is Kind.OWN_STEP:
+            return Role(self._end_eval())
+        if fact.kind in lookahead.LAST:
+            outcome = Outcome.DONE if memory.stretch else Outcome.INTERRUPTED
+            self._reset_train()
+            memory.unused = ()
+            return Role(self._end_eval(outcome), drops_train=True)
+        memory.open_passes -= {fact.pass_id}
+        batch = memory.eval_batch
+        if batch is None or batch.pass_id != fact.pass_id:
+            return Role(ends_pass_of="train" if fact.pass_id in memory.passes else None)
+        if batch.first and not (memory.eval_ran or fact.ran_out):
+            return NO_ROLE  # `next(iter(loader))`, whose batch is still to be used
+        # A loop that breaks at its top has fetched one batch more than it used.
+        unused = memory.eval_ran_before and not memory.eval_ran
+        outcome = Outcome.DISCARDED if unused else Outcome.DONE
+        memory.eval_ahead = memory.eval_ahead if fact.ran_out else ()
+        return Role(self._end_eval(outcome), ends_pass_of="eval")
 
-def _ending(fact: Fact, memory: Memory) -> Role:
-    if fact.kind is Kind.OWN_STEP:
-        return Role(_end_eval(memory))
-    if fact.kind in _LAST:
-        _reset_train(memory)
-        return Role(_end_eval(memory, Outcome.INTERRUPTED), drops_train=True)
-    memory.open_passes -= {fact.pass_id}
-    batch = memory.eval_batch
-    if batch is None or batch.pass_id != fact.pass_id:
-        return Role(ends_pass_of="train" if fact.pass_id in memory.passes else None)
-    if batch.first and not (memory.eval_ran or fact.ran_out):
-        return NO_ROLE  # `next(iter(loader))`, whose batch is still to be used
-    # A loop that breaks at its top has fetched one batch more than it used.
-    unused = memory.eval_ran_before and not memory.eval_ran
-    outcome = Outcome.DISCARDED if unused else Outcome.DONE
-    return Role(_end_eval(memory, outcome), ends_pass_of="eval")
+    def _following(self, at: int) -> Fact | None:
+        if at + 1 < len(self.facts):
+            return self.facts[at + 1]
+        return Fact(Kind.END) if self.force else None
 
+    def _may_be_split(self) -> bool:
+        batches, inputs = self.memory.unused, sum(each.size or 0 for each in self.memory.learnt)
+        return bool(batches) and 0 < inputs < (batches[0].size or 0)
 
-def _input_samples(memory: Memory) -> int | None:
-    """With no loader, a backward pass has learnt from its first module's input."""
-    batched = memory.forwards <= _MAX_FORWARDS and not (memory.fetched or memory.stepped)
-    size, memory.input_size, memory.forwards = memory.input_size, None, 0
-    return size if batched else None
+    def _train(self) -> Role:
+        """What came before a step's first fact, around validation or a rollout, is no step."""
+        memory = self.memory
+        memory.begun = True
+        if not (memory.set_aside or memory.stretch or memory.eval_batch):
+            return _TRAINS
+        drops, memory.set_aside = memory.set_aside, False
+        return Role(self._end_eval(), drops, "train")
 
+    def _end_step(self, at: int) -> Role:
+        following = self.facts[at + 1].kind if at + 1 < len(self.facts) else None
+        samples, origin = take_samples(self.memory, more_follows=following is _FORWARD)
+        before = self._train()
+        self._reset_train()
+        return Role(before.ends_eval, before.drops_train, "train", samples, True, origin=origin)
 
-def _end_eval(memory: Memory, outcome: Outcome = Outcome.DONE) -> Outcome | None:
-    batch, memory.eval_batch = memory.eval_batch, None
-    return None if batch is None else outcome
+    def _end_eval(self, outcome: Outcome = Outcome.DONE) -> Outcome | None:
+        memory = self.memory
+        was_open = memory.eval_batch or memory.stretch
+        memory.eval_batch = memory.stretch = None
+        return outcome if was_open else None
 
-
-def _reset_train(memory: Memory) -> None:
-    memory.fetched = memory.working = False
-    memory.stepped = memory.open_passes = frozenset()
+    def _reset_train(self) -> None:
+        memory = self.memory
+        memory.callers_before, memory.learnt = memory.callers, ()
+        memory.begun = memory.set_aside = memory.fetched = memory.working = False
+        memory.stepped = memory.open_passes = frozenset()
+        memory.callers = memory.regulars = frozenset()

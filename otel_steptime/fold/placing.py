@@ -10,14 +10,15 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Iterable
 
-from otel_steptime.fold.inference import NO_ROLE, Memory, Role, find_roles
+from otel_steptime.fold.inference import find_roles
+from otel_steptime.fold.roles import NO_ROLE, Memory, Role
 from otel_steptime.record.context import SPAN_KEY
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.remarks import InferredStepSpan
 from otel_steptime.record.tape import Block, Edge, Kind, Notes, Outcome, StepId
 
 _MAX_HELD = 20_000
-_LOOPS = ("eval", "train")  # a step of the first may lie in one of the second
+_LOOPS = ("eval", "train")  # a step of the first may lie in one of the second, as a rollout may
 
 
 class StepPlacer:
@@ -36,7 +37,8 @@ class StepPlacer:
         self._roles: dict[Block, Role] = {}
         self._ends: dict[Block, Counter[str]] = {}  # of steps, in each open section
         self._open: dict[str, Block] = {}  # each loop's step
-        self._last_in_step: Block | None = None  # the step of train ends with this block
+        self._last_in: dict[str, Block] = {}  # the loop's step ends with this block
+        self._pass_end: Edge | None = None  # unless the step of train has gone on since
         self._readings: list[int] | None = None
         self._out: list[Block] = []
 
@@ -78,11 +80,16 @@ class StepPlacer:
             self._roles[block] = role
             for section in block.ancestors() if block.parent else ():
                 ends = self._ends.setdefault(section, Counter())
-                ends.update(eval=role.ends_eval is not None, train=role.ends_train)
+                ends.update(
+                    eval=role.ends_eval is not None or role.last_of_eval, train=role.ends_train
+                )
                 if role.ends_pass_of and ends[role.ends_pass_of]:
                     ends[role.ends_pass_of] += 1
         del self._unjudged[: len(roles)]
-        if any(role.ends_train or role.ends_eval or role.ends_pass_of for role in roles):
+        if any(
+            role.ends_train or role.ends_eval or role.ends_pass_of or role.last_of_eval
+            for role in roles
+        ):
             self._held.extendleft(reversed(self._group))  # its section may be around a loop now
             self._group = []
 
@@ -116,36 +123,65 @@ class StepPlacer:
                 for step in [self._open[loop] for loop in _LOOPS if loop in self._open][:1]:
                     step.saw_error |= block.step is None or block.is_step
             if self._ends and self._ends.pop(block, None) is not None:
-                for loop in [loop for loop in _LOOPS if self._home(loop) is block]:
-                    outcome = Outcome.DONE if loop == "eval" else Outcome.DISCARDED
+                for loop in [loop for loop in ("rollout", *_LOOPS) if self._home(loop) is block]:
+                    outcome = Outcome.DISCARDED if loop == "train" else Outcome.DONE
                     self._close(loop, self._after(block), outcome)
             self._out.append(block)
-            if block is self._last_in_step:
+            if self._last_in and block is self._last_in.get("eval"):
+                self._close("eval", self._after(block), Outcome.DONE)
+            if self._last_in and block is self._last_in.get("train"):
                 self._close("train", end := self._after(block), Outcome.DONE)
                 self._begin("train", block, end)
 
     def _play(self, block: Block, role: Role) -> None:
-        ends_eval, drops_train, loop, samples, ends_train, _, pause = role
+        loop = role.loop
         self._readings = block.readings_before or self._readings
-        if ends_eval:
-            self._close_before(block, "eval", ends_eval)
-        if drops_train and self._last_in_step is None:
+        if role.ends_eval:
+            self._close_before(block, "eval", role.ends_eval)
+            self._close_before(block, "rollout", Outcome.DONE)
+        if role.drops_train and "train" not in self._last_in:
             self._close_before(block, "train", Outcome.DISCARDED)
-        if loop:
-            first = block  # the outermost section that is part of the step
-            while first.parent is not None and not self._is_around(first.parent, loop):
-                first = first.parent
-            step = self._open.get(loop)
-            if step is None or step.parent is not first.parent:  # the loop is in another section
-                self._close_before(block, loop, Outcome.DISCARDED)
-                step = self._begin(loop, first, self._before(first))
-            if samples is not None:
-                step.noted().add_batch(samples)
-            if ends_train:
-                self._last_in_step = first
-        if pause:
+        if loop == "rollout":
+            if loop not in self._open and not any(each.pause for each in block.ancestors()):
+                self._step_for(block, "train")
+                first = self._outermost(block, "train")
+                self._begin(loop, first, self._before(first))
+        elif loop:
+            step = self._step_for(block, loop)
+            if role.origin:
+                step.noted().add_batch(role.samples, role.origin)
+            if role.ends_train:
+                self._last_in[loop] = self._outermost(block, loop)
+            if role.resumes and self._pass_end:
+                self._pause(step, self._pass_end, self._before(block))
+        if role.last_of_eval and "eval" in self._open:
+            self._last_in["eval"] = self._outermost(block, "eval")
+        if role.ends_pass_of == "train" or loop == "train":
+            self._pass_end = None if loop else self._after(block)
+        if role.pause:
             block.pause = True
         self._readings = block.readings_after or self._readings
+
+    def _outermost(self, block: Block, loop: str) -> Block:
+        """The outermost section around `block` that is part of a step of the loop."""
+        while block.parent is not None and not self._is_around(block.parent, loop):
+            block = block.parent
+        return block
+
+    def _step_for(self, block: Block, loop: str) -> Block:
+        first, step = self._outermost(block, loop), self._open.get(loop)
+        if step is None or step.parent is not first.parent:  # the loop is in another section
+            self._close_before(block, loop, Outcome.DISCARDED)
+            step = self._begin(loop, first, self._before(first))
+        return step
+
+    def _pause(self, step: Block, since: Edge, until: Edge) -> None:
+        pause = Block("pause")
+        pause.plain, pause.hidden, pause.pause = False, True, True
+        pause.parent, pause.inferred_step = step.parent, step
+        pause.begin_at(since)
+        pause.end_ns, pause.end_mark, _ = until
+        self._out.append(pause)
 
     def _before(self, block: Block) -> Edge:
         return block.start_ns, block.start_mark, self._readings
@@ -158,7 +194,7 @@ class StepPlacer:
         return self._open[loop].parent if loop in self._open else self
 
     def _adopt(self, block: Block) -> None:
-        step = self._open.get("eval")
+        step = self._open.get("eval") or self._open.get("rollout")
         if step is None or step is block or step.parent is not block.parent:
             step = self._open.get("train")
         beside = step is not None and step.parent is block.parent
@@ -166,13 +202,20 @@ class StepPlacer:
             block.inferred_step = block.inferred_step or step
 
     def _begin(self, loop: str, beside: Block, edge: Edge) -> Block:
-        step = self._open[loop] = _new_step(self._recorder.loops[loop].take(loop), beside)
+        if loop == "rollout":
+            step = _new_block(loop, beside)
+            step.serial = next(self._recorder.serials)
+        else:
+            step = _new_step(self._recorder.loops[loop].take(loop), beside)
+        self._open[loop] = step
         step.start_ns, step.start_mark, step.readings_before = edge
-        if loop == "eval":
+        if loop != "train":
             self._adopt(step)
         return step
 
     def _close_before(self, block: Block, loop: str, outcome: Outcome) -> None:
+        if loop not in self._open:
+            return
         first = block
         while first.parent is not None and first.parent is not self._home(loop):
             first = first.parent
@@ -181,17 +224,16 @@ class StepPlacer:
     def _close(self, loop: str, edge: Edge, outcome: Outcome) -> None:
         """A discarded step stays if it has failed."""
         step = self._open.pop(loop, None)
-        if step is None or step.step is None:
+        self._last_in.pop(loop, None)
+        if step is None:
             return
         end_ns, step.end_mark, step.readings_after = edge
         step.end_ns = max(end_ns, step.start_ns)
-        if outcome is not Outcome.DONE:
+        if outcome is not Outcome.DONE and step.step is not None:
             step.break_off(confirmed=outcome is Outcome.INTERRUPTED)
             if step.outcome is Outcome.DISCARDED:
                 self._recorder.loops[loop].give_back(step.step)
-        if loop == "train":
-            self._last_in_step = None
-        elif "train" in self._open:
+        if "train" in self._open:
             self._open["train"].inner_ended_ns = end_ns
         self._out.append(step)
 
@@ -212,12 +254,14 @@ class StepPlacer:
             if role.drops_train:
                 steps.pop("train", Outcome.DISCARDED)
             numbers["train"] += role.ends_train
-            if role.loop and (role.ends_train or role.loop not in steps):
+            if role.loop and role.loop != "rollout" and (role.ends_train or role.loop not in steps):
                 number, numbering = numbers[role.loop], self._recorder.loops[role.loop]
                 ordinal = numbering.begun + number - numbering.next
                 step = _new_step(StepId(role.loop, number, numbering.restarts, ordinal), block)
                 step.start_ns = (block.end_ns or 0) if role.ends_train else block.start_ns
                 steps[role.loop] = step
+            if role.last_of_eval and block in self._roles:
+                numbers["eval"] += steps.pop("eval", None) is not None
         return steps.get("eval") or steps.get("train")
 
     def lineage(self, block: Block) -> list[Block]:
@@ -231,10 +275,16 @@ class StepPlacer:
 
 
 def _new_step(step_id: StepId, beside: Block) -> Block:
-    step = Block(step_id.loop)
-    step.notes = Notes()
-    step.plain, step.step, step.is_step, step.pause = False, step_id, True, True
-    step.parent, step.serial, step.thread = beside.parent, beside.serial, beside.thread
-    stand_in = beside.outer and beside.outer.get(SPAN_KEY)
-    step.outer = stand_in.outer if isinstance(stand_in, InferredStepSpan) else beside.outer
+    step = _new_block(step_id.loop, beside)
+    step.notes, step.step, step.is_step = Notes(), step_id, True
     return step
+
+
+def _new_block(name: str, beside: Block) -> Block:
+    """It pauses the step around it, if there is one."""
+    block = Block(name)
+    block.plain, block.step, block.pause = False, None, True
+    block.parent, block.serial, block.thread = beside.parent, beside.serial, beside.thread
+    stand_in = beside.outer and beside.outer.get(SPAN_KEY)
+    block.outer = stand_in.outer if isinstance(stand_in, InferredStepSpan) else beside.outer
+    return block

@@ -7,13 +7,15 @@ from collections.abc import Hashable
 from otel_steptime.fold import intervals
 from otel_steptime.fold.finished import FinishedSection
 from otel_steptime.fold.tree import Node
-from otel_steptime.record.tape import Block
+from otel_steptime.record.tape import Block, InputTokens
 
 MAX_TRACE_SPANS = 1000
 
 
 class OpenTrace:
     """The sections so far of one step, or of one outermost section."""
+
+    tokens: InputTokens | None = None
 
     def __init__(self, root: Block, key: Hashable) -> None:
         self.key = key
@@ -24,6 +26,14 @@ class OpenTrace:
         self.always_export = False
         self.left_out = 0
         self.full_at = 0  # the serial of the section that took the last place
+
+    def add_tokens(self, call: InputTokens) -> None:
+        """Those of the first model that learns count, or else of the first that runs."""
+        known = self.tokens
+        if known is None or call.gradients > known.gradients:
+            self.tokens = call
+        elif call[:2] == known[:2]:
+            self.tokens = known._replace(amount=known.amount + call.amount)
 
     def keep(self, block: Block, section: FinishedSection) -> None:
         self.always_export = self.always_export or section.notes.always_export

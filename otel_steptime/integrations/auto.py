@@ -90,15 +90,17 @@ class Instrumentation:
     def _before_end(self) -> str | None:
         """Why no step was found, if none was."""
         recorder = process.recorder
+        inferring = recorder is not None and recorder.inferring is not None
         self._inference.step_aside()
         if recorder:
             recorder.flush()
-        if recorder and any(name != "eval" and loop.begun for name, loop in recorder.loops.items()):
-            return None
+        begun = {name for name, loop in recorder.loops.items() if loop.begun} if recorder else set()
         seen = self._inference.seen
-        if "backward" in seen:
-            why = "backward ran, but no torch.optim optimizer stepped"
-        elif seen & {"forward", "data"}:
+        if begun and inferring and "backward" in seen and not phases().has_optimizer:
+            return "The steps end at backward passes, since no torch.optim optimizer stepped."
+        if begun:
+            return None
+        if seen & {"forward", "data"}:
             why = "no backward pass ran and no optimizer stepped"
         else:
             why = "the script used no DataLoader, module or optimizer on its main thread"

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from otel_steptime import torch_state
 from otel_steptime.diagnostics import guard
 from otel_steptime.integrations.patches import hide_our_frame
+from otel_steptime.integrations.prefetch import Prefetching
 from otel_steptime.process import process
-from otel_steptime.record import values
+from otel_steptime.record.batch_size import PassSizes
 from otel_steptime.record.remarks import Remark
 from otel_steptime.record.tape import Edge, Fact, Kind
 
@@ -24,52 +25,117 @@ _ITER_GAP_NS = 5_000_000
 _GUARD = guard("the automatic instrumentation")
 
 
-class LoaderIds:
-    """Numbers that are never used twice, as `id()` may be."""
+class Loaders:
+    """Wraps `__iter__` of DataLoader and of each subclass. The outermost of these is timed."""
 
-    def __init__(self) -> None:
-        self.fresh = itertools.count(1)
+    def __init__(self, phases: Phases) -> None:
+        self.phases = phases
+        self.prefetching = Prefetching(phases, phases.patches)
+        self._ids = itertools.count(1)  # never used twice, as `id()` may be
         self._known: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._classes: weakref.WeakSet[type] = weakref.WeakSet()
+        self._starting: set[int] = set()  # the threads that are inside an `__iter__`
 
-    def of(self, loader: Any) -> int:
+    def install(self, base: type) -> None:
+        def constructing(original: Any) -> Any:
+            def construct(loader: Any, *args: Any, **kwargs: Any) -> None:
+                with _GUARD:
+                    self._wrap(type(loader))
+                try:
+                    original(loader, *args, **kwargs)
+                except BaseException as error:
+                    hide_our_frame(error)
+                    raise
+
+            return construct
+
+        def accelerate(module: Any) -> None:  # these only claim to be subclasses
+            self._wrap(module.DataLoaderShard)
+            self._wrap(module.DataLoaderDispatcher)
+
+        classes = [base]
+        for each in classes:
+            classes += each.__subclasses__()
+            self._wrap(each)
+        self.phases.patches.wrap(base, "__init__", constructing)
+        self.phases.patches.when_imported("accelerate.data_loader", accelerate)
+
+    def _wrap(self, kind: type) -> None:
+        owner = next(each for each in kind.__mro__ if "__iter__" in vars(each))
+        if owner not in self._classes:
+            self._classes.add(owner)
+            self.phases.patches.wrap(owner, "__iter__", self._iterating)
+
+    def _iterating(self, original: Any) -> Any:
+        def iterate(loader: Any) -> Any:
+            phases, thread = self.phases, get_ident()
+            outermost = thread not in self._starting
+            busy = thread == phases.thread and phases.is_busy(fetching=True)
+            idle = outermost and phases.watchers and not busy and not torch_state.compiling()
+            recorder = process.recorder or process.start() if idle else None
+            began = recorder.edge() if recorder else None
+            try:
+                self._starting.add(thread)
+                iterator = original(loader)
+            except BaseException as error:
+                hide_our_frame(error)
+                raise
+            finally:
+                if outermost:
+                    self._starting.discard(thread)
+            return Batches(self, loader, iterator, began) if began else iterator
+
+        return iterate
+
+    def ids(self, loader: Any) -> tuple[int, int]:
+        """Of the loader, and of a new pass over it."""
         with _GUARD:
-            return self._known.setdefault(loader, next(self.fresh))
-        return 0
+            return self._known.setdefault(loader, next(self._ids)), next(self._ids)
+        return 0, next(self._ids)
 
 
 class Batches(Iterator[Any]):
-    _phases: Phases
+    _loaders: Loaders
+    _sizes: PassSizes
     _made: tuple[Edge, int, int] | None  # until the first fetch: when `iter()` began and ended
     _ids: tuple[int, int]  # of its loader and of this pass
     _ended = True  # until it is set up
 
-    def __init__(self, phases: Phases, loader: Any, iterator: Any, began: Edge) -> None:
-        made = began, process.recorder.clock() if process.recorder else 0, phases.begun
-        ids = phases.loader_ids.of(loader), next(phases.loader_ids.fresh)
-        vars(self).update(_phases=phases, _iterator=iterator, _made=made, _ids=ids, _ended=False)
+    def __init__(self, loaders: Loaders, loader: Any, iterator: Any, began: Edge) -> None:
+        made = began, process.recorder.clock() if process.recorder else 0, loaders.phases.begun
+        vars(self).update(_loaders=loaders, _iterator=iterator, _made=made, _ended=False)
+        vars(self).update(_ids=loaders.ids(loader), _sizes=PassSizes(loader))
 
     def __next__(self) -> Any:
-        phases, made, began = self._phases, self._made, None
+        phases, made, began = self._loaders.phases, self._made, None
         if made and process.recorder:  # iter() is part of the first wait, if that follows it
             follows = process.recorder.clock() - made[1] < _ITER_GAP_NS and made[2] == phases.begun
             self._made, began = None, made[0] if follows else None
         entered = not torch_state.compiling() and phases.enter("data", began=began)
+        prefetching = None if entered or get_ident() == phases.thread else self._loaders.prefetching
         try:
+            if prefetching:
+                prefetching.watch()
             batch = next(self._iterator)
+            size, origin = self._sizes.of(batch)
+            gradients = sys.modules["torch"].is_grad_enabled()
+            fact = Fact(Kind.FETCH, gradients, size, *self._ids, bool(made), False, origin)
             if entered:
-                gradients, size = sys.modules["torch"].is_grad_enabled(), values.batch_size(batch)
-                phases.leave(fact=Fact(Kind.FETCH, gradients, size, *self._ids, bool(made)))
+                phases.leave(fact=fact)
+                phases.tell_fetched(batch, fact)
+            elif prefetching:
+                prefetching.fetched(fact)
         except BaseException as error:
             hide_our_frame(error)
-            if entered and isinstance(error, StopIteration):
+            if isinstance(error, StopIteration) and (entered or prefetching):
                 self._ended = True
-                phases.leave(None, self._end(ran_out=True), happened=False)
+                if prefetching:
+                    prefetching.fetched(self._end(ran_out=True))
+                else:
+                    phases.leave(None, self._end(ran_out=True), happened=False)
             elif entered:
                 phases.leave(error)
             raise
-        for watcher in phases.watchers[-1:] if entered else ():
-            with _GUARD:
-                watcher.fetched(batch)
         return batch
 
     def _end(self, *, ran_out: bool) -> Fact:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+from opentelemetry.trace import get_current_span
+
 from otel_steptime import attributes, torch_state
-from otel_steptime.record.section import Section
+from otel_steptime.record.compiles import Compilation
 
 
 def compile_backend(backend: str | Callable[..., Any] = "inductor") -> Callable[..., Any]:
@@ -29,6 +32,7 @@ class _LoggedBackend:
 
     def __call__(self, graph: Any, example_inputs: list[Any], **options: Any) -> Any:
         operators = sum(node.op.startswith("call_") for node in graph.graph.nodes)
-        with Section("compile", "compile", {attributes.OPERATORS: operators}) as section:
-            section.noted().always_export = True
+        running = get_current_span()  # a run makes a section of each compilation by itself
+        with nullcontext(running) if isinstance(running, Compilation) else Compilation() as section:
+            section.set_attribute(attributes.OPERATORS, operators)
             return torch_state.compile_with(self._backend, graph, example_inputs, options)

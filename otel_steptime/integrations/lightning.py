@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from otel_steptime.integrations.phases import phases
 from otel_steptime.integrations.trainer import Loop, TrainerSteps, missing_extra
+from otel_steptime.record.batch_size import Size, size_of
+from otel_steptime.record.recorder import Recorder
+from otel_steptime.record.tape import Edge, Fact
 
 try:
     # The same library under its older name, whose Trainer knows only its own Callback.
@@ -25,11 +29,45 @@ except ImportError as error:
 __all__ = ["StepTimeCallback"]
 
 
+class _Steps(TrainerSteps):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()  # the phases of this step of training
+        self.batches = 0
+        self._fetched: dict[bool, dict[int, deque[Size]]] = {False: {}, True: {}}  # by loader
+
+    def before_phase(self, recorder: Recorder, name: str, began: Edge | None) -> None:
+        self.seen.add(name)
+
+    def fetched(self, batch: Any, fact: Fact) -> None:
+        passes = self._fetched[self.eval.running]
+        if fact.first:
+            passes[fact.source] = deque(maxlen=64)
+        passes.get(fact.source, deque()).append((fact.size, fact.origin))
+
+    def add_batch(self, loop: Loop, batch: Any) -> None:
+        """It holds one batch from each loader, and Lightning may have read further."""
+        self.batches += loop is self.train
+        passes = self._fetched[loop is not self.train]
+        for size in [sizes.popleft() for sizes in passes.values() if sizes] or [size_of(batch)]:
+            loop.add_batch(size)
+
+    def begin_eval(self, name: str) -> None:
+        self._fetched[True].clear()
+        self.eval = Loop(name)
+        self.eval.begin()
+
+
+def _logger_step(trainer: Any) -> int:
+    # Private: the loss is logged against this. `global_step` counts each optimizer's steps.
+    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
+
+
 class StepTimeCallback(Callback):
     """Times the loops "train" and "eval", and logs step time and throughput as steptime/*."""
 
     def __init__(self) -> None:
-        self._steps = TrainerSteps()
+        self._steps = _Steps()
         self._global_step = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -49,28 +87,33 @@ class StepTimeCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._global_step = trainer.global_step
-        self._steps.train.begin(number=trainer.global_step)
+        self._steps.train.begin(number=_logger_step(trainer))
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._steps.train.restart()
+        self._steps.seen.clear()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._steps.train.add_batch(batch)
+        self._steps.add_batch(self._steps.train, batch)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        before, self._global_step = self._global_step, trainer.global_step
-        if before == self._global_step:  # still accumulating
-            return
-        self._steps.train.next_step()
-        every = trainer.log_every_n_steps
-        if (
-            every
-            and before // every < self._global_step // every
-            and (metrics := self._steps.metrics())
-        ):
+        steps, before, self._global_step = self._steps, self._global_step, trainer.global_step
+        by_hand = not pl_module.automatic_optimization and not phases().has_optimizer
+        if before == self._global_step and "optimizer" not in steps.seen and not by_hand:
+            return  # still accumulating
+        if "backward" not in steps.seen and steps.batches > 1:
+            steps.train.end()  # weight averaging's last epoch only updates the batch norms
+        steps.train.next_step()
+        steps.seen.clear()
+        steps.batches = 0
+        step, every = _logger_step(trainer), trainer.log_every_n_steps
+        if every and step // every < (step + 1) // every and (metrics := steps.metrics()):
             for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=self._global_step - 1)
+                logger.log_metrics(metrics, step=step)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._steps.train.end()
@@ -81,8 +124,7 @@ class StepTimeCallback(Callback):
             "test": trainer.testing,
             "predict": trainer.predicting,
         }
-        self._steps.eval = Loop(next((name for name, on in stages.items() if on), "eval"))
-        self._steps.eval.begin()
+        self._steps.begin_eval(next((name for name, on in stages.items() if on), "eval"))
 
     def on_validation_batch_end(
         self,
@@ -93,7 +135,7 @@ class StepTimeCallback(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._steps.eval.add_batch(batch)
+        self._steps.add_batch(self._steps.eval, batch)
         self._steps.eval.next_step()
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from otel_steptime.integrations.patches import Patches
 from otel_steptime.integrations.phases import Watcher, phases
 from otel_steptime.process import process
 from otel_steptime.record import values
+from otel_steptime.record.batch_size import Size
 from otel_steptime.record.step import OpenEndedStep
 from otel_steptime.record.tape import Edge, Outcome
 from otel_steptime.run import current_engine
@@ -20,6 +20,7 @@ class Loop:
     def __init__(self, name: str) -> None:
         self._name = name
         self._step = OpenEndedStep(name)
+        self._has_batch = False
 
     @property
     def running(self) -> bool:
@@ -28,15 +29,23 @@ class Loop:
     def begin(self, number: int | None = None, at: Edge | None = None) -> None:
         """Begin a step, unless one is running."""
         if not self.running:
-            self._step = OpenEndedStep(self._name, number)
+            self._step, self._has_batch = OpenEndedStep(self._name, number), False
             self._step.__enter__()
             if at is not None:
                 self._step.begin_at(at)
 
-    def add_batch(self, batch: object, counts: Mapping[str, Any] | None = None) -> None:
+    def add_batch(self, size: Size, tokens: tuple[Any, str] | None = None) -> None:
         if self.running:
-            self._step.noted().add_batch(values.batch_size(batch))
-            values.add_counts(self._step.noted(), counts or {})
+            self._has_batch = True
+            self._step.noted().add_batch(*size)
+            if tokens:
+                values.add_input_tokens(self._step.noted(), 0, True, *tokens)
+
+    def restart(self) -> None:
+        """What the trainer has done since the last step was no step, unless it has a batch."""
+        if self.running and not self._has_batch:
+            self.end()
+            self.begin()
 
     def next_step(self) -> None:
         if self.running:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from otel_steptime.integrations.inputs import tokens_in
 from otel_steptime.integrations.phases import phases
 from otel_steptime.integrations.trainer import TrainerSteps, missing_extra
 from otel_steptime.record.recorder import Recorder
-from otel_steptime.record.tape import Edge
+from otel_steptime.record.tape import Edge, Fact
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -26,11 +27,9 @@ class _Steps(TrainerSteps):
         if name == "data" and (self.evaluating or self.control.should_evaluate):
             self.eval.begin(at=began)
 
-    def fetched(self, batch: Any) -> None:
-        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-        masked = mask is not None and getattr(mask, "ndim", 0) == 2
-        counts = {"tokens": mask.count_nonzero()} if mask is not None and masked else None
-        (self.eval if self.eval.running else self.train).add_batch(batch, counts)
+    def fetched(self, batch: Any, fact: Fact) -> None:
+        tokens = tokens_in(batch) if isinstance(batch, Mapping) else None
+        (self.eval if self.eval.running else self.train).add_batch((fact.size, fact.origin), tokens)
 
 
 class StepTimeCallback(TrainerCallback):
@@ -79,6 +78,7 @@ class StepTimeCallback(TrainerCallback):
         return as_eval
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._steps.train.restart()
         self._steps.train.begin(number=state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

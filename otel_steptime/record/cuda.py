@@ -123,7 +123,6 @@ class CudaDownload:
             self._event.record(cuda.current_stream(tensor.device))
 
     def poll(self, wait_s: float = 0.0) -> bool:
-        """Deliver the value if it has arrived, and say whether it has."""
         if self._event is not None:
             capturing = modules["torch.cuda"].is_current_stream_capturing()
             if capturing or not _poll(self._event, wait_s):

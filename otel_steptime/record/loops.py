@@ -12,6 +12,7 @@ from otel_steptime.diagnostics import describe, ignoring, warn
 from otel_steptime.interrupts import pass_on_interrupt
 from otel_steptime.process import process
 from otel_steptime.record import values
+from otel_steptime.record.batch_size import PassSizes
 from otel_steptime.record.callsite import CallSite
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.section import Section
@@ -35,8 +36,8 @@ def steps(
 ) -> Steps[T]:
     """Make each `accumulate` items one step. The wait for an item is the section "data".
 
-    A count is a number for each item, or a function of it. `samples` is by default the length of
-    the item's first tensor. Step numbers begin at 0 or `start`, and go on across epochs.
+    A count is a number for each item, or a function of it. `samples` is by default the size of
+    the batch. Step numbers begin at 0 or `start`, and go on across epochs.
     """
     accumulate = _whole("accumulate", accumulate, 1)
     start = None if start is None else _whole("start", start, 0)
@@ -155,7 +156,7 @@ class Steps(Fetches[T]):
         return iter(self._iterable) if compiling() or process.disabled else self._pass()
 
     def _pass(self) -> Generator[T, None, None]:
-        source = Source(self._iterable)
+        source, sizes = Source(self._iterable), PassSizes(self._iterable)
         site = CallSite(sys._getframe().f_back)
         step: _LoopStep | None = None
         last: int | None = None
@@ -179,7 +180,7 @@ class Steps(Fetches[T]):
                 taken += 1
                 if step is not None and step.end_ns is None:
                     step.confirmed = True
-                    self._count(step, item)
+                    self._count(step, item, sizes)
                 holder = [item]
                 del item  # the job may free the batch before the step ends
                 yield holder.pop()
@@ -212,7 +213,7 @@ class Steps(Fetches[T]):
                 return first.step.number - (-len(self._iterable) // self._accumulate)
         return None
 
-    def _count(self, step: Step, item: object) -> None:
+    def _count(self, step: Step, item: object, sizes: PassSizes) -> None:
         notes = step.noted()
         for unit, amount in self._counts.items():
             try:
@@ -224,7 +225,7 @@ class Steps(Fetches[T]):
             else:
                 values.add_counts(notes, {unit: value})
         if "samples" not in self._counts:
-            notes.add_batch(values.batch_size(item))
+            notes.add_batch(*sizes.of(item))
 
 
 class _LoopStep(OpenEndedStep):

@@ -76,6 +76,8 @@ class Recorder:
         self, clock: Clock, device_timer: DeviceTimer | None, probes: Sequence[Probe], *, nvtx: bool
     ) -> None:
         self.clock = clock
+        self.real_clock = clock is time.perf_counter_ns
+        self.untimed: set[str] = set()  # phases that instrumentation has stopped timing
         self.epoch_ns = time.time_ns() - clock()
         self.device_timer = device_timer
         self.probes = probes

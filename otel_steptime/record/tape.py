@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Hashable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from opentelemetry.trace import Status, StatusCode
 
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from opentelemetry.context import Context
     from opentelemetry.trace import Link
 
-    from otel_steptime.record.cuda import CudaDownload
     from otel_steptime.record.timeline import Mark
 
 MAX_EVENTS = 128  # the SDK's own limit
@@ -48,10 +47,14 @@ class Fact(NamedTuple):
     kind: Kind
     gradients: bool = True  # whether they were enabled
     size: int | None = None  # of the batch, or of a module's input
-    source: int = 0  # tells loaders apart, or optimizers
+    source: int = 0  # tells loaders apart, or optimizers, or modules that have weights
     pass_id: int = 0  # tells one `iter(loader)` from the next
     first: bool = False  # the first fetch of its pass
     ran_out: bool = False  # the pass ended because the loader was empty
+    origin: str = ""  # of `size`, in words. With no size, it says what was unclear
+    training: bool = True  # the module's mode
+    total: int | None = None  # of a backward pass: the sum of its model's inputs, where size is one
+    cleared: bool = False  # of a backward pass: the gradients were cleared since the last
 
 
 # A moment at which a block begins or ends: the clock, the device's mark and the probes' readings.
@@ -67,6 +70,22 @@ class StatedStep(NamedTuple):
     readings: dict[str, int]
 
 
+class Pending(Protocol):
+    """A value that is still on its way, as from the device. Its block is folded after it."""
+
+    def poll(self, wait_s: float = 0.0) -> bool:
+        """Deliver the value if it has arrived, and say whether it has."""
+
+    def give_up(self) -> None: ...
+
+
+class InputTokens(NamedTuple):
+    module: int
+    gradients: bool
+    amount: int
+    origin: str
+
+
 class Notes:
     """What the job said about a block. Most blocks have none, which keeps them cheap."""
 
@@ -76,11 +95,14 @@ class Notes:
     links: tuple[Link, ...] = ()
     status: Status | None = None
     always_export = False
-    downloads: tuple[CudaDownload, ...] = ()  # values that are still on the device
+    downloads: tuple[Pending, ...] = ()
 
     counts: Mapping[str, float] = {}
     uncounted: frozenset[str] = frozenset()  # units whose amount is unknown
     batch_samples: int | None = None  # stands in where the job counts no samples
+    batch_origin = ""  # of that, in words
+    batch_unclear = False
+    input_tokens: InputTokens | None = None  # of a module's call. It stands in likewise
     last_number: int | None = None  # the number that the step's loop will stop at
     stated: StatedStep | None = None
 
@@ -91,7 +113,9 @@ class Notes:
     def add_count(self, unit: str, amount: float) -> None:
         self.counts = {**self.counts, unit: self.counts.get(unit, 0) + amount}
 
-    def add_batch(self, size: int | None) -> None:
+    def add_batch(self, size: int | None, origin: str) -> None:
+        if origin and not self.batch_unclear:
+            self.batch_origin, self.batch_unclear = origin, size is None
         if size is not None:
             self.batch_samples = (self.batch_samples or 0) + size
 
@@ -130,7 +154,7 @@ class Block:
     saw_error = False  # of a step: an exception left one of its sections
     inner_ended_ns = 0  # of a step: when a loop inside it last ended a step
     fact: Fact | None = None
-    hidden = False  # it only carries a fact or notes, and is no section
+    hidden = False  # it only carries a fact, notes or a pause, and is no section
 
     inferred_step: Block | None = None  # the fold puts it between the block and its parent
     stated_times: Any = None  # the device's, where the block is made from a span

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import numbers
 import sys
@@ -11,14 +10,12 @@ from typing import Any
 
 from otel_steptime.attributes import finite
 from otel_steptime.diagnostics import describe, ignoring, warn
-from otel_steptime.interrupts import pass_on_interrupt
 from otel_steptime.record.cuda import LOST, CudaDownload
-from otel_steptime.record.tape import Notes
+from otel_steptime.record.tape import InputTokens, Notes
 from otel_steptime.torch_state import is_tensor
 
 RESERVED_UNITS = ("steps", "category")
 _INT64 = range(-(2**63), 2**63)
-_BATCH_DEPTH = 8
 
 
 def add_counts(notes: Notes, counts: Mapping[str, object]) -> None:
@@ -39,6 +36,15 @@ def _add_number(notes: Notes, unit: str, value: Any) -> None:
         spoil_count(notes, unit, "never arrived from the GPU")
     else:
         spoil_count(notes, unit, f"must be one finite number, 0 or more, got {_brief(value)}")
+
+
+def add_input_tokens(notes: Notes, module: int, gradients: bool, amount: Any, origin: str) -> None:
+    def deliver(value: object) -> None:
+        if isinstance(value, int):
+            before = notes.input_tokens.amount if notes.input_tokens else 0
+            notes.input_tokens = InputTokens(module, gradients, before + value, origin)
+
+    _unwrap(notes, amount, deliver)
 
 
 def spoil_count(notes: Notes, unit: str, problem: str) -> None:
@@ -115,33 +121,3 @@ def _brief(value: object) -> str:
     if (device := _device_of(value)) not in (None, "cuda"):
         return f"a tensor on {device}, which cannot be read without a wait"
     return f"this {type(value).__name__}"
-
-
-def batch_size(batch: object) -> int | None:
-    """The length of the first tensor or array in a batch, or None where it has none."""
-    try:
-        return _first_length(batch, _BATCH_DEPTH)
-    except Exception as error:  # a batch can be anything, and looking must not hurt the job
-        pass_on_interrupt(error)
-        return None
-
-
-def _first_length(batch: Any, depth: int) -> int | None:
-    if isinstance(batch, list | tuple):
-        if len(batch) > 32 and isinstance(batch[0], str | int | float):
-            return None  # a long list of plain values: not worth a walk in every step
-    elif is_tensor(batch):
-        return int(batch.size(0)) if batch.ndim else None
-    elif hasattr(type(batch), "__array_interface__"):
-        return len(batch) if getattr(batch, "ndim", 0) else None
-    elif isinstance(batch, Mapping):
-        batch = batch.values()
-    elif dataclasses.is_dataclass(batch):
-        batch = [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
-    else:
-        return None
-    for part in batch if depth else ():
-        size = _first_length(part, depth - 1)
-        if size is not None:
-            return size
-    return None

@@ -177,6 +177,9 @@ def _loop(name: str, loop: Loop, summary: Summary) -> Panel:
         notes.append(f"No steady figures: no step is left without those.{hint}")
     if loop.data_share is not None:
         notes.append(f"Data share: {percent(loop.data_share)} of the step is the wait for data.")
+    for unit, origin in loop.counted_from.items():
+        if "script's own" not in origin:
+            notes.append(f"The {unit} are counted from {origin}.")
     if overall and (name == summary.run.main_loop or not loop.steady_steps):
         notes.append(f"Overall (by wall time): {overall}.")
     tables = [_figures(loop), _split(loop)] if loop.steady_steps else []
@@ -264,6 +267,8 @@ def _ranks(summary: Summary) -> Panel:
 def _notes(summary: Summary) -> Iterator[str]:
     run = summary.run
     yield from run.notes
+    if (run.overhead_share or 0) >= 0.01:
+        yield f"The timer itself took about {percent(run.overhead_share)} of this run."
     if run.peak_memory_bytes:
         device = f" on {run.device} ({run.device_name})" * bool(run.device_name)
         yield f"Peak memory{device}: {size(run.peak_memory_bytes)} in tensors."

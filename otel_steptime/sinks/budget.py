@@ -51,7 +51,7 @@ class Budget:
         return slow
 
     def afford(self, spans: int, *, failed: bool = False) -> bool:
-        """Pay for an unusual trace from the allowance. Its last quarter is for those that failed."""
+        """Pay for an unusual trace from the allowance, whose last quarter is for failures."""
         if self._allowance - spans < (0 if failed else _ALLOWANCE_SPANS / 4):
             return False
         self._allowance -= spans

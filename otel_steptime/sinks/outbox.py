@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from otel_steptime.diagnostics import OwnThread, guard, warn
+from otel_steptime.diagnostics import OwnThread, background_work, guard, warn
 from otel_steptime.sinks.delivery import Delivery
 from otel_steptime.stats.totals import Export
 
@@ -71,7 +71,8 @@ class Outbox:
             self._wake.clear()
             closing = self._closing.is_set()
             while self._queue and self._final is None:
-                self._send_batch()
+                with background_work():
+                    self._send_batch()
             if closing:
                 with guard(f"closing the export to {self._destination.name}"):
                     self._destination.close()

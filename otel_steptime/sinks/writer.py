@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from otel_steptime.diagnostics import OwnThread, guard, warn
+from otel_steptime.diagnostics import OwnThread, background_work, guard, warn
 
 _WHAT = "writing the run folder"
 Write = Callable[[], None]
@@ -54,7 +54,7 @@ class Writer:
                 prepare, self._next = self._next, None
             if prepare is None:
                 return
-            with guard(_WHAT):
+            with guard(_WHAT), background_work():
                 write = prepare()
                 self._writing_since = time.monotonic()
                 write()

@@ -249,14 +249,22 @@ def _recompiles(totals: Totals) -> Iterator[Finding]:
     loop, first = compiles.late_steps[0]
     numbers = list(dict.fromkeys(number for name, number in compiles.late_steps if name == loop))
     shown = ", ".join(map(str, numbers[:5])) + (" and later" if len(numbers) > 5 else "")
+    why = "TORCH_LOGS=recompiles says why."
+    if compiles.reason and compiles.file and compiles.line:
+        reason = re.sub(r"^\d+/\d+: | +#.*", "", compiles.reason).rstrip(". ")
+        why = f"For {source_line(compiles.file, compiles.line)}, PyTorch says: {reason}."
     yield Finding(
         "recompiles",
         f"torch.compile compiled {compiles.late} graph{'s' * (compiles.late > 1)} after the "
         f"warm-up, for {duration(compiles.late_ns / 1e9)}, in step{'s' * (len(numbers) > 1)} "
-        f"{shown} of {loop}. TORCH_LOGS=recompiles says why. Try fixed shapes or dynamic=True.",
+        f"{shown} of {loop}. {why} Try fixed shapes or dynamic=True.",
         loop=loop,
         step=first,
-        facts={"graphs": compiles.late, "compile_s": compiles.late_ns / 1e9},
+        facts={
+            "graphs": compiles.late,
+            "compile_s": compiles.late_ns / 1e9,
+            **{key: getattr(compiles, key) for key in ("reason", "file", "line")},
+        },
     )
 
 

@@ -107,6 +107,7 @@ def summarize_loop(loop: LoopTotals) -> model.Loop:
         throughput=rates,
         work_spread=work_spread(loop),
         overall_throughput=overall,
+        counted_from=dict(loop.origins),
         path=loop.path,
         steady_steps=steady,
         failed_steps=loop.failed,

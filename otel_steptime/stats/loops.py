@@ -95,11 +95,13 @@ class LoopAccumulator:
 
     def _count_work(self, step: FinishedStep, name: str, amount: float | None) -> None:
         units, time_ns, steady = self.running_totals.units, step.time_ns, not step.warmup
-        unit = units.get(name)
+        unit, origins = units.get(name), self.running_totals.origins
         if unit is None:
             if len(units) >= MAX_UNITS:
                 return
             unit = units[name] = Unit()
+        if name != "steps" and (name not in origins or step.origins):
+            origins[name] = step.origins.get(name, "the script's own count")
         unit.steady_steps += steady
         if amount is None:
             unit.unknown_ns += time_ns
@@ -197,6 +199,7 @@ class LoopAccumulator:
                 Part(p.path, p.category, p.times.copy(), p.device_ns, p.starved_ns) for p in parts
             ],
             units={name: replace(unit) for name, unit in totals.units.items()},
+            origins=dict(totals.origins),
             history=totals.history[:-1] + growing,
             slowest=sorted(slowest, key=lambda step: (-step.time_ns, step.number)),
         )

@@ -47,6 +47,8 @@ class Merger:
         pooled.wall_ns = max(pooled.wall_ns, totals.wall_ns)
         peaks = filter(None, [pooled.peak_memory_bytes, totals.peak_memory_bytes])
         pooled.peak_memory_bytes = max(peaks, default=None)
+        if totals.overhead_ns is not None:
+            pooled.overhead_ns = max(pooled.overhead_ns or 0, totals.overhead_ns)
         pooled.outside_ns += totals.outside_ns
         for reason, count in totals.fallbacks.items():
             pooled.fallbacks[reason] = pooled.fallbacks.get(reason, 0) + count
@@ -104,6 +106,7 @@ class _Loop:
         for name in ("steps", "warmup", "failed", "interrupted", "total_ns"):
             setattr(pooled, name, max(getattr(pooled, name), getattr(loop, name)))
         self._steady = max(self._steady, loop.step.count)
+        pooled.origins = {**loop.origins, **pooled.origins}
         pooled.step.merge(loop.step)
         pooled.data.merge(loop.data)
         pooled.other.merge(loop.other)

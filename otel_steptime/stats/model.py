@@ -33,6 +33,7 @@ class RunFacts:
     device: str | None = None
     device_name: str | None = None
     peak_memory_bytes: int | None = None
+    overhead_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,7 @@ class Loop:
     other_s: float | None = None
     history: tuple[HistoryPoint, ...] = ()
     slowest: tuple[SlowestStep, ...] = ()
+    counted_from: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

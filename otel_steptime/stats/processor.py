@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections import Counter, defaultdict
+from typing import TypeVar
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
@@ -28,6 +29,7 @@ from otel_steptime.stats.loops import LoopAccumulator, Receipts, stated_receipt
 from otel_steptime.stats.totals import Choice, Compiles, Identity, Path, Row, Totals, main_loop
 from otel_steptime.stats.units import size
 
+T = TypeVar("T")
 _MAX_LISTED = 64
 _MAX_NOTES = 3
 _MAX_PENDING = 16_384
@@ -140,6 +142,10 @@ class SummaryProcessor(SpanProcessor):
                 compiles.late += 1
                 compiles.late_ns += section.duration_ns
                 compiles.late_steps = [*compiles.late_steps, (step.loop, step.number)][:_MAX_LISTED]
+                if compiles.reason is None:
+                    compiles.reason = _typed(values, attributes.COMPILE_REASON, str)
+                    compiles.file = _typed(values, attributes.COMPILE_FILE, str)
+                    compiles.line = _typed(values, attributes.COMPILE_LINE, int)
         if isinstance(held := values.get(attributes.OUT_OF_MEMORY), int):
             step, place = section.step, "/".join(section.node.path)
             what = f"Step {step.number} of {step.loop}" if step else "The job"
@@ -174,6 +180,10 @@ class SummaryProcessor(SpanProcessor):
         )
 
 
+def _typed(values: dict[str, object], key: str, kind: type[T]) -> T | None:
+    return value if isinstance(value := values.get(key), kind) else None
+
+
 def summarize(totals: Totals) -> model.Summary:
     totals.settle()
     sections, self_times = _section_rows(totals.rows)
@@ -195,6 +205,7 @@ def summarize(totals: Totals) -> model.Summary:
             host_fallbacks=dict(totals.fallbacks),
             notes=tuple(totals.notes),
             finished=totals.finished,
+            overhead_share=totals.overhead_ns and ratio(totals.overhead_ns, totals.wall_ns),
             device=totals.device,
             device_name=totals.device_name,
             peak_memory_bytes=totals.peak_memory_bytes,

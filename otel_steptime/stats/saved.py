@@ -15,19 +15,20 @@ FORMAT = 1
 # new meaning. A new key ends in "?". A field that is not listed here is not saved.
 SCHEMA: dict[type, str] = {
     t.Totals: """identity timing wall_ns outside_ns rows loops fallbacks compiles choices export
-        data_parallel_size finished notes device? device_name? peak_memory_bytes? syncs?""",
+        data_parallel_size finished notes device? device_name? peak_memory_bytes?
+        syncs? overhead_ns?""",
     t.Identity: "service run_id host rank local_rank world_size",
     t.Row: "path category times errors uncounted_ns overlap_ns device_ns starved_ns host_ns",
     Distribution: "count total squares min max buckets",
     t.LoopTotals: """name path first_ns last_ns steps warmup failed interrupted total_ns step data
-        other parts units history slowest""",
+        other parts units history slowest origins?""",
     t.Part: "path category times device_ns? starved_ns?",
     t.Unit: """work unknown_ns steady_work steady_unknown_ns steady_steps min_rate max_rate
         steady_squares?""",
     t.Stretch: "first_step steps total_ns max_ns max_step parts",
     t.SlowStep: "number time_ns gc_ns parts timeline trace_id rank readings?",
     t.TimelineEntry: "path start_ns duration_ns",
-    t.Compiles: "graphs operators total_ns late late_ns late_steps",
+    t.Compiles: "graphs operators total_ns late late_ns late_steps reason? file? line?",
     t.Choice: "name decision baseline_s candidate_s",
     t.Sync: "file line per_step",
     t.Export: "sent dropped not_traced pending destination",

@@ -5,7 +5,7 @@ Times are nanoseconds. A path in a loop is relative to its step.
 
 from __future__ import annotations
 
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 
 from otel_steptime.diagnostics import give_way
 from otel_steptime.stats.distribution import Distribution
@@ -62,6 +62,9 @@ class Stretch:
     max_step: int = 0
     parts: dict[str, int] = field(default_factory=dict)  # the step's own children
 
+    def without(self, name: str) -> Stretch:
+        return replace(self, parts={key: ns for key, ns in self.parts.items() if key != name})
+
 
 @dataclass(slots=True)
 class TimelineEntry:
@@ -102,6 +105,7 @@ class LoopTotals:
     units: dict[str, Unit] = field(default_factory=dict)
     history: list[Stretch] = field(default_factory=list)
     slowest: list[SlowStep] = field(default_factory=list)
+    origins: dict[str, str] = field(default_factory=dict)  # of each unit's amount, in words
 
 
 def main_loop(loops: list[LoopTotals]) -> LoopTotals | None:
@@ -117,6 +121,9 @@ class Compiles:
     late: int = 0  # graphs compiled in a step after the warm-up
     late_ns: int = 0
     late_steps: list[tuple[str, int]] = field(default_factory=list)  # the first few
+    reason: str | None = None  # of the first late one that has one, with its place
+    file: str | None = None
+    line: int | None = None
 
 
 @dataclass(slots=True, frozen=True)
@@ -183,6 +190,7 @@ class Totals:
     device_name: str | None = None
     peak_memory_bytes: int | None = None
     syncs: list[Sync] | None = None  # None where nobody looked
+    overhead_ns: int | None = None  # our own cost
 
     def settle(self) -> None:
         """Call it before reading any distribution."""

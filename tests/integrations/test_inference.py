@@ -10,7 +10,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from torch.utils.data import DataLoader
 
 import otel_steptime as st
-from otel_steptime.fold.inference import Memory, find_roles
+from otel_steptime.fold.inference import find_roles
+from otel_steptime.fold.roles import Memory
 from otel_steptime.record.tape import Fact, Kind
 from tests.support import eventually, finish, launch, loop, script
 
@@ -21,7 +22,7 @@ def random_facts(rng):
     for _ in range(4):
         own = {"source": 1, "pass_id": next(passes)}
         for index in range(6):
-            yield Fact(Kind.FETCH, size=4, first=not index, **own)
+            yield Fact(Kind.FETCH, size=4, first=not index, origin="the loader", **own)
             yield from (Fact(Kind.FORWARD), Fact(Kind.BACKWARD))
             if index % 2:
                 yield from (Fact(Kind.UPDATE, source=key) for key in (1, 2))

@@ -31,7 +31,8 @@ def test_the_public_names():
 
 
 def test_the_span_attributes():
-    names = """category compile.operators count. device_ns fastest.baseline_ns fastest.candidate_ns
+    names = """category compile.file compile.line compile.operators compile.reason
+    count. device_ns fastest.baseline_ns fastest.candidate_ns
     fastest.decision fastest.name gc_ns host_fallback host_ns interrupted local_rank loop
     memory.allocator_retries memory.held_when_full_bytes memory.peak_bytes path pause
     paused_ns rank run_id slow spans_left_out stall.path stall.stacks step uncounted warmup
@@ -93,7 +94,7 @@ def test_totals_that_lack_a_figure_are_refused_and_not_read_as_zero():
 # Each may import only those before it.
 LAYERS = """imports interrupts process attributes diagnostics torch_state record fold stats settings
 otel_variables report console sinks ranks signals
-stall devices ending engine run testing integrations cli __main__ __init__"""
+stall devices overhead ending engine run testing integrations cli __main__ __init__"""
 
 
 def test_imports_run_one_way():

@@ -15,7 +15,11 @@ def _call(function: str) -> None:
 
         with own_imports():
             from otel_steptime.cli import watched
-    except ImportError:  # the script may launch a Python that lacks us
+    except ImportError:  # the command may use a Python that lacks us
+        if function == "start":
+            print(
+                f"steptime: not timed, since {sys.executable} lacks otel-steptime.", file=sys.stderr
+            )
         return
     getattr(watched, function)()
 

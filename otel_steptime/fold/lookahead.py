@@ -1,0 +1,154 @@
+"""The questions about a fact that only later facts can answer. None means: not yet."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from otel_steptime.fold.roles import Memory, Use
+from otel_steptime.record.tape import Fact, Kind
+
+LAST = (Kind.END, Kind.CTRL_C)
+_NEXT_STEP = (Kind.FETCH, Kind.OWN_STEP, *LAST)
+_MAX_REPEATS = 8  # updates on one batch that may yet be followed by another optimizer's
+_FEW_CALLS, _MANY_CALLS = 8, 32
+_MAX_AHEAD = 8  # batches that a prefetcher holds
+_CLEARINGS = 3  # with no optimizer in between, these show a hand-written update
+
+
+def use_of(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -> tuple[Use, int] | None:
+    """A batch trains if an update follows before the script has moved on from its pass."""
+    fetch = facts[at]
+    if fetch.gradients and fetch.pass_id in memory.passes:
+        return Use.TRAIN, at
+    known = fetch.source in memory.loaders
+    evaluating = memory.eval_batch is not None and memory.eval_batch.pass_id == fetch.pass_id
+    measured = graphed = backward = False  # a forward without gradients, one with them, a backward
+    repeated = left = spent = False  # `spent`: the pass is over, and its batches have been used
+    for index in range(at + 1, len(facts)):
+        fact = facts[index]
+        quiet = not (graphed or backward) and (measured or not fetch.gradients)
+        if fact.kind is Kind.UPDATE:
+            return Use.TRAIN, index
+        if fact.kind is Kind.OWN_STEP and not (measured or graphed or backward):
+            return Use.OWN_STEP, at
+        if fact.kind is Kind.FORWARD:
+            if spent or (quiet and evaluating and fact.gradients):
+                break
+            graphed, measured = graphed or fact.gradients, measured or not fact.gradients
+        elif fact.kind is Kind.BACKWARD:
+            if quiet and evaluating:
+                break
+            if known or not (memory.optimizers or memory.by_hand) or (memory.by_hand and graphed):
+                return Use.TRAIN, index
+            backward, spent = True, False
+        elif fact.kind is Kind.PASS_ENDED and fact.pass_id == fetch.pass_id:
+            left = True
+            spent = not backward and (fact.ran_out or measured or graphed or not fetch.first)
+            spent = spent or (repeated and not backward)
+            if spent and not graphed:
+                break
+        elif fact.kind is Kind.FETCH:
+            again = fact.pass_id == fetch.pass_id
+            back_to_training = fact.source in memory.loaders and not known
+            if back_to_training and (repeated or left or quiet):
+                break
+            if not backward and (left or (quiet and (evaluating or (again and measured)))):
+                break
+            repeated = repeated or again
+        elif fact.kind in LAST:
+            break
+    else:
+        if not force:
+            return None
+        index = len(facts)
+    if (graphed or backward) and not (left or repeated or evaluating):
+        return Use.TRAIN, index  # it was broken off
+    if graphed or backward:
+        one_look = fetch.first and not (repeated or backward)
+        return Use.NOTHING if one_look else Use.EVAL_WITH_GRADIENTS, index
+    return Use.EVAL if measured or evaluating or not fetch.gradients else Use.NOTHING, index
+
+
+def ends_step(facts: Sequence[Fact], at: int, memory: Memory, hurry: bool) -> bool | None:
+    """An update ends its step, unless another optimizer is still to step on the same batch."""
+    stepped, repeats = memory.stepped | {facts[at].source}, 0
+    for index in range(at + 1, len(facts)):
+        fact = facts[index]
+        if fact.kind is Kind.UPDATE:
+            if fact.source not in stepped:
+                return False
+            repeats += 1
+            if not memory.fetched or repeats >= _MAX_REPEATS:
+                return True
+        elif fact.kind in _NEXT_STEP:
+            return True
+    return (stepped >= memory.optimizers if memory.optimizers else hurry) or None
+
+
+def is_occasional(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -> bool | None:
+    """Whether a module that runs without gradients does so only now and then.
+
+    It is regular if it also runs in the step before, or in the step after.
+    """
+    caller = facts[at].source, facts[at].training
+    calls, learning, marker = 0, False, None  # `marker`: the optimizer whose update ends this step
+    for index in range(at, len(facts)):
+        fact = facts[index]
+        if fact.kind is Kind.FORWARD and not fact.gradients:
+            if (fact.source, fact.training) != caller:
+                continue
+            if marker is not None:
+                return False
+            calls += 1
+            validating = not (learning or fact.training or caller in memory.callers_before)
+            if calls > _MANY_CALLS and validating:
+                return True
+        elif fact.kind in (Kind.BACKWARD, Kind.UPDATE):
+            if caller in memory.callers_before:
+                return False
+            learning = True
+            if fact.kind is Kind.UPDATE or memory.by_hand or fact.cleared:
+                source = fact.source if fact.kind is Kind.UPDATE else 0
+                if marker == source:
+                    return True
+                marker = source if marker is None else marker
+        elif fact.kind in (Kind.OWN_STEP, *LAST):
+            break
+    else:
+        if not force:
+            return None
+    first_step = not memory.optimizers and not memory.by_hand
+    return not (learning and first_step and calls <= _FEW_CALLS)
+
+
+def ever_trains(facts: Sequence[Fact], at: int, memory: Memory) -> bool:
+    learning = (fact.kind in (Kind.BACKWARD, Kind.UPDATE) for fact in facts[at:])
+    return bool(memory.optimizers) or memory.by_hand or memory.begun or any(learning)
+
+
+def ends_step_by_hand(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -> bool | None:
+    """With no optimizer, a backward pass ends its step unless the next adds to its gradients."""
+    later = []
+    for index in range(at + 1, len(facts)):
+        fact = facts[index]
+        if fact.kind in (Kind.UPDATE, Kind.OWN_STEP):
+            return False
+        if fact.kind in LAST:
+            break
+        if fact.kind is Kind.BACKWARD:
+            later.append(fact.cleared)
+            if memory.by_hand or (fact.cleared and sum(later) >= _CLEARINGS):
+                break
+    else:
+        if not force and (memory.clears or not memory.by_hand):
+            return None
+    memory.by_hand, memory.clears = True, memory.clears or any(later)
+    return not (memory.clears and later) or later[0]
+
+
+def reads_ahead(facts: Sequence[Fact], at: int, size: int | None, force: bool) -> bool | None:
+    """Whether a few fetches in a row are followed by a model's call on one batch of `size`."""
+    for fact in facts[at + 1 : at + 1 + _MAX_AHEAD]:
+        if fact.kind is not Kind.FETCH:
+            return fact.kind is Kind.FORWARD and fact.size in (size, None)
+    return False if force or len(facts) > at + _MAX_AHEAD else None

@@ -1,0 +1,34 @@
+"""The samples of an inferred step: those that the model learnt from."""
+
+from __future__ import annotations
+
+import itertools
+
+from otel_steptime.fold.roles import Memory
+
+_FROM_A_SPLIT_BATCH = "the model's input, since each batch is split"
+
+
+def take_samples(memory: Memory, *, more_follows: bool) -> tuple[int | None, str]:
+    """At a step's end. `more_follows`: the next step begins with no fetch.
+
+    The loader's sizes are the better evidence. The model's inputs only tell which batches it used.
+    """
+    batches, learnt, memory.unused = memory.unused, memory.learnt, ()
+    inputs = sum(fact.size or 0 for fact in learnt) if all(f.size for f in learnt) else 0
+    if not batches or not all(batch.origin for batch in batches):
+        origins = [fact.origin for fact in learnt if bool(fact.size) == bool(inputs)]
+        return inputs or None, next(filter(None, origins), "")
+    if unclear := next((batch for batch in batches if batch.size is None), None):
+        return None, unclear.origin
+    totals = list(itertools.accumulate(batch.size or 0 for batch in batches))
+    calls, first = sum(fact.total or 0 for fact in learnt), batches[0]
+    if totals[-1] not in (inputs, calls) and len({batch.pass_id for batch in batches}) == 1:
+        if inputs == calls and inputs in totals:  # the rest was read ahead
+            memory.unused = batches[totals.index(inputs) + 1 :]
+            return inputs, first.origin
+        if 0 < inputs < totals[0] and more_follows:
+            rest = first._replace(size=totals[0] - inputs, origin=_FROM_A_SPLIT_BATCH)
+            memory.unused = (rest, *batches[1:])
+            return inputs, _FROM_A_SPLIT_BATCH
+    return totals[-1], first.origin

@@ -1,0 +1,220 @@
+"""Times each outermost module call, for as long as the calls are long enough to be worth it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+import weakref
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from otel_steptime import torch_state
+from otel_steptime.diagnostics import guard
+from otel_steptime.integrations.inputs import CallSizes, Model, is_sequence_first
+from otel_steptime.interrupts import try_from_entry
+from otel_steptime.process import process
+from otel_steptime.record import values
+from otel_steptime.record.remarks import post_fact
+from otel_steptime.record.tape import Fact, Kind
+
+if TYPE_CHECKING:
+    from otel_steptime.integrations.phases import Phases
+
+_GUARD = guard("the automatic instrumentation")
+_fact = functools.lru_cache(256)(Fact)  # most steps have the same ones
+
+# We back off where, over this many calls, timing them costs over 2% and they are small and many.
+_WINDOW, _CALL_COST_NS, _SMALL_NS, _CALLS_A_STEP = 100, 40_000, 400_000, 3
+_MAX_MODELS = 1000
+
+
+class ModuleCalls:
+    """PyTorch's global hook is off inside a phase, which keeps the cost apart from the depth."""
+
+    def __init__(self, phases: Phases) -> None:
+        self.module: Any = None  # whose forward pass is the running phase
+        self.sizes = CallSizes()
+        self.backed_off = False
+        self.learner: Any = None  # a parameter of the latest model that ran with gradients
+        self._phases = phases
+        self._table: dict[int, Any] = {}  # of PyTorch's global hooks
+        self._hook: tuple[int, Any] = (0, None)
+        self._models: dict[int, tuple[weakref.ref[Any], Model]] = {}
+        self._handling: BaseException | None = None  # what the job was handling as the call began
+        self._inputs: Any = None  # while a model's layout is being learnt
+        self._mode: tuple[bool, bool] | None = None  # of the last call, once backed off
+        self._window = [0, 0, 0, 0]  # its start, its calls, their time, and its backward passes
+
+    def install(self, torch: Any) -> Any:
+        """Returns what undoes it."""
+        eager, self._gradients = torch.compiler.disable, torch.is_grad_enabled
+        begin, end = eager(self._begin), eager(self._end)
+
+        @try_from_entry
+        def after(module: Any, args: Any, *rest: Any) -> None:
+            try:
+                if not torch_state.compiling() and get_ident() == self._phases.thread:
+                    end(module, args, rest[0] if len(rest) > 1 else {}, rest[-1])
+            except BaseException:  # a signal handler's. PyTorch does not call this again
+                self._phases.leave()
+                raise
+
+        def before(module: Any, args: Any) -> None:
+            if not torch_state.compiling():
+                begin(module, args)
+
+        handle = torch.nn.modules.module.register_module_forward_pre_hook(before)
+        self._table, self._hook = torch_state.hook_table(handle), (handle.id, before)
+        self._after = after
+
+        def undo() -> None:
+            self.time_again()
+            self._table = {}
+            self._models.clear()
+            self.learner = None
+            handle.remove()
+
+        return undo
+
+    def pause(self) -> None:
+        self._table.pop(self._hook[0], None)
+
+    def resume(self) -> None:
+        """At the end of any phase."""
+        if self.module is not None:
+            torch_state.set_forward_hook(self.module, None)
+            self.module = self._handling = self._inputs = None
+        if not self.backed_off:
+            self._table[self._hook[0]] = self._hook[1]
+
+    def is_running(self) -> bool:
+        """PyTorch calls no hook where Ctrl-C ends a module, so only the stack can tell."""
+        calls = sys.modules["torch.nn.modules.module"].__file__
+        stack = traceback.walk_stack(sys._getframe())
+        return any(frame.f_code.co_filename == calls for frame, _ in stack)
+
+    def _model(self, module: Any) -> Model:
+        known = self._models.get(id(module))
+        if known is None or known[0]() is not module:
+            if len(self._models) >= _MAX_MODELS:
+                self._models.clear()
+            known = self._models[id(module)] = weakref.ref(module), Model(module)
+        return known[1]
+
+    def _begin(self, module: Any, args: Any) -> None:
+        if self._inputs is not None and self.module is not module and self.is_running():
+            return self._look_at_layer(module, args)
+        if not module.training and isinstance(
+            module, sys.modules["torch.nn"].TransformerEncoderLayer
+        ):
+            return  # with a hook on it, it would leave its fused kernel
+        if not self._phases.enter("forward", _fact(Kind.FORWARD, self._gradients())):
+            return
+        try:
+            self.module, self._handling = module, sys.exc_info()[1]
+            torch_state.set_forward_hook(module, self._after)
+            model = self._model(module)
+            if model.batch_dimension is None and args and not model.compiled:
+                self._inputs = args
+                self._table[self._hook[0]] = self._hook[1]  # this once, to see its layers
+                self._look_at_layer(module, args)
+        except BaseException as error:
+            self._phases.leave(happened=False)
+            _GUARD.caught(error)
+
+    def _look_at_layer(self, layer: Any, args: Any) -> None:
+        if is_sequence_first(layer) and args and get_ident() == self._phases.thread:
+            with _GUARD:
+                packed = getattr(args[0], "batch_sizes", None)
+                batch = int(packed[0]) if packed is not None else args[0].shape[1:2][0]
+                self._model(self.module).learn_layout(self._inputs, batch)
+            self._inputs = None
+            self.pause()
+
+    def _end(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        phases, fact = self._phases, None
+        # PyTorch calls this while it handles the module's exception, if there is one.
+        error = None if output is not None else sys.exc_info()[1]
+        phase, recorder = phases.phase, process.recorder
+        try:
+            if module is self.module and phase is not None and recorder is not None:
+                model, gradients = self._model(module), self._gradients()
+                if recorder.inferring is not None:
+                    fact = self._fact_of(module, model, gradients, args, kwargs)
+                if model.embeds and (tokens := model.tokens(args, kwargs)):
+                    values.add_input_tokens(phase.noted(), id(module), gradients, *tokens)
+        except Exception as failure:
+            _GUARD.caught(failure)
+        phases.leave(None if error is self._handling else error, fact)
+        if fact and recorder and recorder.real_clock and phase and phase.notes is None:
+            self._weigh(phase.start_ns, phase.end_ns or 0)
+
+    def _fact_of(self, module: Any, model: Model, gradients: bool, args: Any, kwargs: Any) -> Fact:
+        size = model.size(args, kwargs)
+        if gradients:
+            self.sizes.add(id(module), size)
+            if model.learns and not self._phases.has_optimizer and self.learner is None:
+                self.learner = next((p for p in module.parameters() if p.requires_grad), None)
+            return _fact(Kind.FORWARD)
+        source = id(module) if model.learns else 0
+        return _fact(Kind.FORWARD, False, size[0], source, origin=size[1], training=module.training)
+
+    def _weigh(self, start_ns: int, end_ns: int) -> None:
+        window = self._window
+        window[0] = window[0] or start_ns
+        window[1] += 1
+        window[2] += end_ns - start_ns
+
+    def before_backward(self) -> None:
+        recorder, (began_ns, calls, calls_ns, steps) = process.recorder, self._window
+        self._window[3] += 1
+        if self.backed_off and self._mode is None:  # a model that we do not know has run
+            self.time_again()
+        elif calls >= _WINDOW and recorder is not None:
+            self._window = [0, 0, 0, 0]
+            dear = calls * _CALL_COST_NS > 0.02 * (recorder.clock() - began_ns)
+            small = calls_ns < calls * _SMALL_NS and calls >= _CALLS_A_STEP * (steps + 1)
+            if dear and small and not any(model.compiled for _, model in self._models.values()):
+                self._back_off()
+                recorder.untimed.add("forward")
+
+    def _back_off(self) -> None:
+        """Only the models that we know get a hook, which notes sizes and changes of mode."""
+        self.backed_off, self._mode = True, (True, True)
+        self.pause()
+        for reference, model in self._models.values():
+            if model.learns and (module := reference()) is not None:
+                torch_state.set_forward_pre_hook(module, functools.partial(self._note, model))
+
+    def time_again(self) -> None:
+        if self.backed_off:
+            self.backed_off = False
+            for reference, _ in self._models.values():
+                if (module := reference()) is not None:
+                    torch_state.set_forward_pre_hook(module, None)
+            if self._phases.busy is None:
+                self.resume()
+
+    def forget_mode(self) -> None:
+        self._mode = None
+
+    def _note(self, model: Model, module: Any, args: Any) -> None:
+        if torch_state.compiling():
+            return
+        gradients = self._gradients()
+        mode = gradients, gradients or module.training
+        if mode == self._mode == (False, True):  # the rest of a rollout
+            return
+        phases, recorder = self._phases, process.recorder
+        if phases.busy not in (None, "optimizer") or get_ident() != phases.thread:
+            return
+        if recorder is None or recorder.inferring is None:
+            return self.time_again()
+        try:
+            fact = self._fact_of(module, model, gradients, args, {}) if args else None
+            if mode != self._mode or not gradients:
+                post_fact(recorder, fact or _fact(Kind.FORWARD, gradients))
+            self._mode = mode
+        except Exception as error:
+            _GUARD.caught(error)

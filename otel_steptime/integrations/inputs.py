@@ -1,0 +1,102 @@
+"""What a model's inputs say of its work: how many samples, and how many tokens."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from otel_steptime.record.batch_size import FIRST_DIMENSION, NO_SIZE, Size, size_of
+from otel_steptime.torch_state import is_tensor
+
+_MAX_CALLS = 8  # more for one backward pass is a rollout, where no input is the batch
+_FIRST = "the first dimension of the model's input"
+_SECOND = "the second dimension of the model's sequence-first input"
+_UNCLEAR: Size = None, "nothing: the model's inputs disagree on the batch size"
+
+
+class Model:
+    """What we know of an outermost module."""
+
+    def __init__(self, module: Any) -> None:
+        nn, parts = sys.modules["torch.nn"], list(module.modules())
+        self.learns = next(module.parameters(), None) is not None
+        self.embeds = any(isinstance(part, nn.Embedding) for part in parts)
+        self.compiled = any(
+            hasattr(type(part), "dynamo_ctx") or "dynamo_ctx" in vars(part) for part in parts
+        )
+        # Which dimension of its input is the batch. None until a sequence-first layer has shown it.
+        self.batch_dimension = None if any(map(is_sequence_first, parts)) else 0
+
+    def learn_layout(self, inputs: Any, layer_batch: int) -> None:
+        shape = tuple(_first_tensor(inputs).shape[:2]) if _first_tensor(inputs) is not None else ()
+        if shape.count(layer_batch) < 2:
+            self.batch_dimension = int(shape[1:] == (layer_batch,))
+
+    def size(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Size:
+        first = args[0] if args else None
+        if not self.learns or (is_tensor(first) and args[0].ndim < 2 and not self.embeds):
+            return NO_SIZE  # a loss, whose input may be flattened, or one sample with no batch
+        if self.batch_dimension == 0 and len(args) == 1 and not kwargs and is_tensor(first):
+            return (int(args[0].size(0)), _FIRST) if args[0].ndim > 1 else NO_SIZE
+        if self.batch_dimension != 0 and (tensor := _first_tensor(args or kwargs)) is not None:
+            known = self.batch_dimension == 1 or len(set(tensor.shape[:2])) == 1
+            return (int(tensor.shape[1]), _SECOND) if known and tensor.ndim > 1 else _UNCLEAR
+        amount, origin = size_of((*args, kwargs))
+        if amount is None:
+            return _UNCLEAR if origin else NO_SIZE
+        return amount, _FIRST if origin == FIRST_DIMENSION else origin
+
+    def tokens(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, str] | None:
+        if not self.embeds:
+            return None
+        first = args[0] if args else None
+        return tokens_in(first if isinstance(first, Mapping) else {"input_ids": first, **kwargs})
+
+
+def tokens_in(batch: Mapping[str, Any]) -> tuple[Any, str] | None:
+    """Their number, which may be a tensor on the device, and where it comes from."""
+    ids, mask = batch.get("input_ids"), batch.get("attention_mask")
+    if mask is not None and is_tensor(mask) and mask.ndim == 2:
+        return mask.count_nonzero(), "the attention mask"
+    if ids is None or not is_tensor(ids) or ids.ndim != 2 or ids.is_floating_point():
+        return None
+    packed = len(ids) == 1 and batch.get("position_ids") is not None
+    return ids.numel(), "the packed positions" if packed else "all token ids, padding included"
+
+
+def is_sequence_first(module: Any) -> bool:
+    nn = sys.modules["torch.nn"]
+    return isinstance(module, nn.RNNBase | nn.MultiheadAttention) and not module.batch_first
+
+
+def _first_tensor(inputs: Any) -> Any:
+    values = inputs.values() if isinstance(inputs, Mapping) else inputs
+    return next((value for value in list(values)[:1] if is_tensor(value)), None)
+
+
+class CallSizes:
+    """The sizes of the calls with gradients since the last backward pass."""
+
+    def __init__(self) -> None:
+        self._calls: dict[int, list[Size]] = {}  # by module, in the order of their first calls
+
+    def add(self, module_id: int, size: Size) -> None:
+        sizes = self._calls.setdefault(module_id, [])
+        if size[1] and len(sizes) < 1000:
+            sizes.append(size)
+        elif size[1]:  # a replay buffer is being filled: the latest calls matter
+            sizes[_MAX_CALLS + 1 :] = [size]
+
+    def take(self) -> tuple[Size, int | None]:
+        """The batch that a backward pass learns from, and the sum over its model's calls.
+
+        That is the first model's largest input. Smaller ones chose an action.
+        """
+        calls, self._calls = [sizes for sizes in self._calls.values() if sizes], {}
+        if not calls:
+            return NO_SIZE, None
+        sizes = next((each for each in calls if any(size[0] != 1 for size in each)), calls[0])
+        largest = max(sizes, key=lambda size: size[0] or 0)
+        total = sum(size[0] or 0 for size in sizes)
+        return NO_SIZE if sizes.count(largest) > _MAX_CALLS else largest, total

@@ -1,0 +1,73 @@
+"""Follows batches that another thread fetches, so that the loop's wait for them is timed."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import sys
+from concurrent.futures import Future
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+from otel_steptime.integrations.patches import Patches, hide_our_frame
+from otel_steptime.process import process
+from otel_steptime.record.tape import Fact, Kind
+
+if TYPE_CHECKING:
+    from otel_steptime.integrations.phases import Phases
+
+_MAX_AHEAD = 1024
+
+
+class Prefetching:
+    """Queues and futures are left alone until a loader is read on another thread."""
+
+    def __init__(self, phases: Phases, patches: Patches) -> None:
+        self._phases = phases
+        self._patches = patches
+        self._watching = False
+        self._fetched: dict[int, Fact] = {}  # by thread: what it is about to hand over
+        self._handed: dict[tuple[int, int], Fact] = {}  # by the queue or future, and the item
+
+    def watch(self) -> None:
+        if not self._watching and self._phases.watchers:
+            self._watching = True
+            self._patches.on_undo(functools.partial(setattr, self, "_watching", False))
+            for owner, give, take in (
+                (queue.Queue, "put", "get"),
+                (Future, "set_result", "result"),
+            ):
+                self._patches.wrap(owner, give, self._giving)
+                self._patches.wrap(owner, take, self._taking)
+
+    def fetched(self, fact: Fact) -> None:
+        self._fetched[get_ident()] = fact
+
+    def _giving(self, original: Any) -> Any:
+        def give(carrier: Any, *args: Any, **kwargs: Any) -> Any:
+            if args and (fact := self._fetched.pop(get_ident(), None)):
+                if len(self._handed) >= _MAX_AHEAD:
+                    self._handed.clear()
+                self._handed[id(carrier), id(args[0])] = fact
+            return original(carrier, *args, **kwargs)
+
+        return give
+
+    def _taking(self, original: Any) -> Any:
+        def take(carrier: Any, *args: Any, **kwargs: Any) -> Any:
+            phases, recorder = self._phases, process.recorder
+            idle = recorder and get_ident() == phases.thread and not phases.busy
+            began = recorder.edge() if recorder and idle else None
+            try:
+                item = original(carrier, *args, **kwargs)
+            except BaseException as error:
+                hide_our_frame(error)
+                raise
+            fact = self._handed.pop((id(carrier), id(item)), None)
+            if fact and began and phases.enter("data", began=began):
+                fact = fact._replace(gradients=sys.modules["torch"].is_grad_enabled())
+                phases.leave(fact=fact, happened=fact.kind is Kind.FETCH)
+                phases.tell_fetched(item, fact)
+            return item
+
+        return take
