@@ -31,6 +31,7 @@ INTERRUPTED = "steptime.interrupted"
 PAUSED_NS = "steptime.paused_ns"
 GC_NS = "steptime.gc_ns"
 SLOW = "steptime.slow"
+COMPILE_NS = "steptime.compile_ns"
 PEAK_MEMORY = "steptime.memory.peak_bytes"
 ALLOCATOR_RETRIES = "steptime.memory.allocator_retries"
 
@@ -54,6 +55,7 @@ WORLD_SIZE = "steptime.world_size"
 # The attribute for each of the probes' readings.
 for_reading = {
     "gc_ns": GC_NS,
+    "compile_ns": COMPILE_NS,
     "peak_memory_bytes": PEAK_MEMORY,
     "allocator_retries": ALLOCATOR_RETRIES,
 }

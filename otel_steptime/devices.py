@@ -38,6 +38,8 @@ class Devices:
                     f"Only {totals.device} is timed. This process also works on {others}, which is "
                     "not. Choose with device=."
                 )
+                for part in (part for loop in totals.loops for part in loop.parts):
+                    part.starved_ns = 0  # it may be waiting for another device, and not the host
         elif totals.timing == "host":
             totals.device = other or "cpu"
         if other and totals.timing == "host":
@@ -49,6 +51,10 @@ class Devices:
             totals.notes.append(
                 f"timing={self._timing!r} was asked for, but no section ran while the "
                 "job used the CUDA device: these are the host's times."
+            )
+        elif cuda and cuda.used and cuda.index is None:
+            totals.notes.append(
+                "The job does not use the device named: these are the host's times."
             )
         if self.syncs and self.syncs.problem is None:
             totals.syncs = [Sync(*found) for found in self.syncs.found()]

@@ -39,13 +39,14 @@ class Ending:
     began_ns: int  # since 1970
 
     def carry_out(self, ended_spans: int, deadline: Callable[[], float]) -> None:
+        self.spans.hurry()
         identity = self.totals.identity
         printing = self.settings.print_summary and identity.rank == 0
         if identity.rank == 0 and identity.world_size > 1:
             self._merge(deadline)
         printing = printing and process.worth_printing(self.summary)
         self._publish(done=False)
-        if printing:  # before the flush, which is what may hang
+        if printing:  # before the wait for the collector, which is what may hang
             with guard("printing the summary"), own_imports():
                 console.print_summary(self.summary)
         self.spans.close(self.settings.exit_timeout, lambda: deadline() - _LAST_WORDS_S)

@@ -22,7 +22,7 @@ from otel_steptime.overhead import Overhead
 from otel_steptime.process import process
 from otel_steptime.ranks.group import Group
 from otel_steptime.record.collector import CollectorProbe, collect_if_nearly_due
-from otel_steptime.record.compiles import CompileWatch
+from otel_steptime.record.compiles import CompileProbe
 from otel_steptime.record.recorder import Probe, Recorder
 from otel_steptime.record.tape import Block
 from otel_steptime.report import tables
@@ -62,7 +62,9 @@ class Engine:
 
         clock = settings.clock or time.perf_counter_ns
         devices = self._devices = Devices(settings, clock)
-        probes: list[Probe] = [CollectorProbe(clock), *filter(None, [devices.memory])]
+        self._compiles = CompileProbe(clock)
+        probes: list[Probe] = [CollectorProbe(clock), self._compiles]
+        probes += filter(None, [devices.memory])
         recorder = self.recorder = Recorder(clock, devices.timer, probes, nvtx=settings.nvtx)
         if devices.syncs:
             recorder.step_watchers.append(devices.syncs.before_step)
@@ -83,7 +85,7 @@ class Engine:
         recorder.flush_each_step = bool(self.hooks.hooks or settings.log_every or log.wanted)
 
         self._stall = settings.stall_after and stall.StallWatch(recorder, settings.stall_after)
-        self._compiles, self._overhead = CompileWatch(), Overhead(recorder, self.reader)
+        self._overhead = Overhead(recorder, self.reader)
         self._began_ns = clock()
         self._next_second = 0.0
         self._eager_searches = _EAGER_SEARCHES
@@ -113,13 +115,13 @@ class Engine:
             places.append(settings.tracer_provider)
         if self.folder:
             places.append(otlp.Target("the run folder", self.folder))
-        with signals_blocked():  # the SDK starts threads to find the resource
+        with guard("setting up the export"), signals_blocked():  # the SDK starts threads
             return [Destination(p, self.recorder.epoch_ns, lambda: self.identity) for p in places]
+        return []
 
     def begin(self) -> None:
         for probe in self.recorder.probes:
             probe.start()
-        self._compiles.listen()
         self._claim_folder()
         self._snapshot()
         if self.folder:
@@ -140,7 +142,8 @@ class Engine:
                 self._eager_searches or self.recorder.flush_each_step
             )
             self._search_for_ranks()
-            self._compiles.listen(on=not self.stopped)
+            if not self.stopped:
+                self._compiles.start()
         if due:
             self._next_second = now + 1
             if process.signals:
@@ -277,7 +280,6 @@ class Engine:
         self._stop_probes()
 
     def _stop_probes(self) -> None:
-        self._compiles.listen(on=False)
         for probe in self.recorder.probes:
             probe.stop()
 

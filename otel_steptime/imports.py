@@ -10,7 +10,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
-_DEPENDENCIES = {"google", "grpc", "jinja2", "requests", "rich", "urllib3"}
+_DEPENDENCIES = {"google", "grpc", "jinja2", "opentelemetry", "requests", "rich", "urllib3"}
+_DEPENDENCIES |= {"certifi", "idna", "markupsafe", "pygments", "typing_extensions"}
 _libraries: "dict[str, ModuleType]" = {}  # those that a file hides, between our blocks
 
 

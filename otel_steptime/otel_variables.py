@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import entry_points
 from urllib.parse import unquote
 
 from otel_steptime.diagnostics import warn
@@ -40,6 +41,10 @@ _RULES: dict[str, _Rule] = {
     r"OTEL_BSP_MAX_(QUEUE|EXPORT_BATCH)_SIZE": _number(1),
     r"OTEL_BSP_SCHEDULE_DELAY": _number(0),
     r"OTEL_(?!BSP|LOG)\w*_(COUNT|LENGTH)_LIMIT": (re.compile(r"\d+").fullmatch, "a whole number"),
+    r"OTEL_PYTHON_METER_PROVIDER": (
+        lambda v: entry_points(group="opentelemetry_meter_provider", name=v),
+        "the name of an installed provider",
+    ),
     r"OTEL_TRACES_SAMPLER_ARG": (
         lambda v: "ratio" not in (variable("OTEL_TRACES_SAMPLER") or "") or _is_share(v),
         "a number from 0 to 1",

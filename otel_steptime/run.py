@@ -81,7 +81,7 @@ class Run:
             from otel_steptime.engine import Engine
 
             engine = self._engine = Engine(settings, alone=self._alone)
-            _hook_into_process(settings)
+            _hook_into_process(settings, engine.recorder)
         engine.begin()
         process.recorder = engine.recorder
         engine.hooks.call("begin")
@@ -185,7 +185,7 @@ def _prepare(arguments: dict[str, Any]) -> Settings:
     return make_settings(from_environment(skip=arguments) | arguments)
 
 
-def _hook_into_process(settings: Settings) -> None:
+def _hook_into_process(settings: Settings, recorder: Recorder) -> None:
     if process.hooked_pid is None and hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_before_fork, after_in_parent=_rearm, after_in_child=_in_child)
     atexit.unregister(at_exit)
@@ -196,12 +196,21 @@ def _hook_into_process(settings: Settings) -> None:
 
         Finalize(None, shutdown, exitpriority=100)  # a forked worker skips atexit
     process.hooked_pid = os.getpid()
+    if multiprocessing and multiprocessing.parent_process():
+        # A pool's worker must die at once on `terminate()`. Only one that trains has a report.
+        recorder.step_watchers.append(lambda: _watch_signals(settings))
+    else:
+        _watch_signals(settings)
+
+
+def _watch_signals(settings: Settings) -> bool:
     if settings.handle_signals and os.name == "posix":
         with diagnostics.guard("watching for signals"):
             from otel_steptime.signals import SignalWatch
 
             process.signals = process.signals or SignalWatch(_on_signal, _is_counting)
             process.signals.arm(settings.exit_timeout)
+    return False
 
 
 def at_exit() -> None:

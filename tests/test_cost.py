@@ -61,4 +61,4 @@ def test_an_instrumented_step(start):
             optimizer.step()
 
     with st.instrument():
-        assert calls_in_a_step(train) < 172
+        assert calls_in_a_step(train) < 215

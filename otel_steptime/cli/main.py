@@ -97,11 +97,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    with own_imports():  # argparse imports as it goes
+        args = _parser().parse_args(argv)
     if args.command == "run":
-        from otel_steptime.cli.script import run
+        with own_imports():
+            from otel_steptime.cli.script import run
 
-        return run(args)
+            return run(args)
     try:
         with own_imports(), only_supported(quiet=args.command != "send"):
             from otel_steptime.cli import commands

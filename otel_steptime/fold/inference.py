@@ -114,7 +114,7 @@ class _Judge:
             goes_on = not following.gradients or memory.eval_use is not Use.EVAL
         else:
             goes_on = following.pass_id == batch.pass_id or following.kind in lookahead.LAST
-        if goes_on or following.kind is Kind.PASS_ENDED:
+        if goes_on or following.kind in (Kind.PASS_ENDED, Kind.SAVE):
             return NO_ROLE
         memory.eval_batch = None
         return Role(last_of_eval=True)
@@ -148,9 +148,14 @@ class _Judge:
             memory.stretch = kind
             return _ROLLS_OUT
         last = following.kind is not _FORWARD or following.gradients
-        if memory.stretch is not None and fact.source != memory.leader:
+        # A model that joins after the first step, as one loaded for the test set, takes over.
+        follows = fact.source in memory.followers or not (memory.repeated and fact.source)
+        if memory.stretch is not None and fact.source != memory.leader and follows:
+            memory.followers |= {fact.source}
             memory.stretch = None if last else kind
             return Role(last_of_eval=last)
+        memory.repeated = memory.stretch is not None and fact.source == memory.leader
+        memory.followers = memory.followers if memory.repeated else frozenset()
         ends_eval, used = self._end_eval(), (*memory.eval_ahead, fact)[0]
         memory.stretch, memory.leader = None if last else kind, fact.source
         memory.eval_ahead = memory.eval_ahead[1:]
@@ -173,6 +178,8 @@ class _Judge:
 
     def ending(self, fact: Fact) -> Role:
         memory = self.memory
+        if fact.kind is Kind.SAVE:
+            return NO_ROLE
         if fact.kind is Kind.OWN_STEP:
             return Role(self._end_eval())
         if fact.kind in lookahead.LAST:

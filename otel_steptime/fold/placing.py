@@ -7,15 +7,17 @@ is in a section is held back until that is known.
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter, deque
 from collections.abc import Iterable
+from typing import Any
 
 from otel_steptime.fold.inference import find_roles
 from otel_steptime.fold.roles import NO_ROLE, Memory, Role
 from otel_steptime.record.context import SPAN_KEY
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.remarks import InferredStepSpan
-from otel_steptime.record.tape import Block, Edge, Kind, Notes, Outcome, StepId
+from otel_steptime.record.tape import Block, Brief, Edge, Kind, Notes, Outcome, StepId
 
 _MAX_HELD = 20_000
 _LOOPS = ("eval", "train")  # a step of the first may lie in one of the second, as a rollout may
@@ -42,8 +44,9 @@ class StepPlacer:
         self._readings: list[int] | None = None
         self._out: list[Block] = []
 
-    def release(self, blocks: list[Block], *, hurry: bool) -> list[Block]:
-        """`blocks` and those held before, as far as their steps are known, with those steps."""
+    def release(self, tape: list[Any], *, hurry: bool) -> list[Block]:
+        """Its blocks and those held before, as far as their steps are known, with those steps."""
+        blocks = [self._block(each) for each in tape] if self._recorder.untimed else tape
         if self._midway:  # a signal handler's exception ended the last call: begin afresh
             self._forget()
             self.lost_some = True
@@ -51,6 +54,17 @@ class StepPlacer:
         placed = self._release(blocks, hurry)
         self._midway = False
         return placed
+
+    def _block(self, entry: Block | Brief) -> Block:
+        if isinstance(entry, Block):
+            return entry
+        block = Block(entry[0])
+        _, block.start_ns, block.end_ns, block.fact, block.readings_after = entry
+        block.parent = block.step = None
+        block.serial, block.thread = next(self._recorder.serials), self._thread or 0
+        block.hidden = block.name == "remark"
+        block.plain = not block.hidden
+        return block
 
     def _release(self, blocks: list[Block], hurry: bool) -> list[Block]:
         facts = [block for block in blocks if block.fact]
@@ -245,7 +259,10 @@ class StepPlacer:
         if self._thread is None:
             return None
         facts = [block.fact for block in self._unjudged if block.fact]
-        guesses, _ = find_roles(facts, self._memory, force=True)
+        memory = self._memory
+        if not (memory.optimizers or memory.by_hand):  # most likely an optimizer is still to come
+            memory = dataclasses.replace(memory, optimizers=frozenset([0]))
+        guesses, _ = find_roles(facts, memory, force=True)
         steps = dict(self._open)
         numbers = {loop: self._recorder.loops[loop].next - (loop in steps) for loop in _LOOPS}
         for block, role in (*self._roles.items(), *zip(self._unjudged, guesses, strict=True)):

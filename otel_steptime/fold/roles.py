@@ -64,6 +64,8 @@ class Memory:
     # The open step of eval, or rollout.
     stretch: str | None = None  # which of the two, where no loader drives it
     leader: int = 0  # the module whose each call begins a step there
+    repeated: bool = False  # it has begun more than one
+    followers: frozenset[int] = frozenset()  # the other modules in its steps
     eval_batch: Fact | None = None
     eval_use: Use = Use.EVAL
     eval_ran: bool = False  # a module has run on this batch

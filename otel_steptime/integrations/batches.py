@@ -103,8 +103,8 @@ class Batches(Iterator[Any]):
 
     def __init__(self, loaders: Loaders, loader: Any, iterator: Any, began: Edge) -> None:
         made = began, process.recorder.clock() if process.recorder else 0, loaders.phases.begun
-        vars(self).update(_loaders=loaders, _iterator=iterator, _made=made, _ended=False)
-        vars(self).update(_ids=loaders.ids(loader), _sizes=PassSizes(loader))
+        vars(self).update(_loaders=loaders, _iterator=iterator, _made=made)
+        vars(self).update(_ids=loaders.ids(loader), _sizes=PassSizes(loader), _ended=False)
 
     def __next__(self) -> Any:
         phases, made, began = self._loaders.phases, self._made, None
@@ -136,6 +136,9 @@ class Batches(Iterator[Any]):
             elif entered:
                 phases.leave(error)
             raise
+        finally:
+            if entered and phases.busy == "data":  # a signal handler has raised in the lines above
+                phases.leave()
         return batch
 
     def _end(self, *, ran_out: bool) -> Fact:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from otel_steptime import torch_state
 from otel_steptime.diagnostics import guard
-from otel_steptime.integrations.inputs import CallSizes, Model, is_sequence_first
+from otel_steptime.integrations.back_off import LightWatch
+from otel_steptime.integrations.inputs import CallSizes, Learnt, Model, is_sequence_first
 from otel_steptime.interrupts import try_from_entry
 from otel_steptime.process import process
 from otel_steptime.record import values
-from otel_steptime.record.remarks import post_fact
 from otel_steptime.record.tape import Fact, Kind
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 _GUARD = guard("the automatic instrumentation")
 _fact = functools.lru_cache(256)(Fact)  # most steps have the same ones
 
-# We back off where, over this many calls, timing them costs over 2% and they are small and many.
-_WINDOW, _CALL_COST_NS, _SMALL_NS, _CALLS_A_STEP = 100, 40_000, 400_000, 3
+# We back off where, over this many calls, timing them costs over 1% and they are small and many.
+_WINDOW, _CALL_COST_NS, _SMALL_NS, _CALLS_A_STEP = 100, 40_000, 500_000, 3
 _MAX_MODELS = 1000
 
 
@@ -35,7 +35,7 @@ class ModuleCalls:
     def __init__(self, phases: Phases) -> None:
         self.module: Any = None  # whose forward pass is the running phase
         self.sizes = CallSizes()
-        self.backed_off = False
+        self.light: LightWatch | None = None  # once we have backed off
         self.learner: Any = None  # a parameter of the latest model that ran with gradients
         self._phases = phases
         self._table: dict[int, Any] = {}  # of PyTorch's global hooks
@@ -43,7 +43,6 @@ class ModuleCalls:
         self._models: dict[int, tuple[weakref.ref[Any], Model]] = {}
         self._handling: BaseException | None = None  # what the job was handling as the call began
         self._inputs: Any = None  # while a model's layout is being learnt
-        self._mode: tuple[bool, bool] | None = None  # of the last call, once backed off
         self._window = [0, 0, 0, 0]  # its start, its calls, their time, and its backward passes
 
     def install(self, torch: Any) -> Any:
@@ -72,7 +71,7 @@ class ModuleCalls:
             self.time_again()
             self._table = {}
             self._models.clear()
-            self.learner = None
+            self.learner, self.sizes, self._window = None, CallSizes(), [0, 0, 0, 0]
             handle.remove()
 
         return undo
@@ -85,7 +84,7 @@ class ModuleCalls:
         if self.module is not None:
             torch_state.set_forward_hook(self.module, None)
             self.module = self._handling = self._inputs = None
-        if not self.backed_off:
+        if self.light is None:
             self._table[self._hook[0]] = self._hook[1]
 
     def is_running(self) -> bool:
@@ -141,7 +140,7 @@ class ModuleCalls:
             if module is self.module and phase is not None and recorder is not None:
                 model, gradients = self._model(module), self._gradients()
                 if recorder.inferring is not None:
-                    fact = self._fact_of(module, model, gradients, args, kwargs)
+                    fact = self.fact_of(module, model, gradients, args, kwargs)
                 if model.embeds and (tokens := model.tokens(args, kwargs)):
                     values.add_input_tokens(phase.noted(), id(module), gradients, *tokens)
         except Exception as failure:
@@ -150,7 +149,7 @@ class ModuleCalls:
         if fact and recorder and recorder.real_clock and phase and phase.notes is None:
             self._weigh(phase.start_ns, phase.end_ns or 0)
 
-    def _fact_of(self, module: Any, model: Model, gradients: bool, args: Any, kwargs: Any) -> Fact:
+    def fact_of(self, module: Any, model: Model, gradients: bool, args: Any, kwargs: Any) -> Fact:
         size = model.size(args, kwargs)
         if gradients:
             self.sizes.add(id(module), size)
@@ -166,55 +165,27 @@ class ModuleCalls:
         window[1] += 1
         window[2] += end_ns - start_ns
 
-    def before_backward(self) -> None:
+    def before_backward(self) -> Learnt:
+        if self.light is not None:
+            if learnt := self.light.learnt():
+                return learnt
+            self.time_again()  # a model that we do not know has run
         recorder, (began_ns, calls, calls_ns, steps) = process.recorder, self._window
         self._window[3] += 1
-        if self.backed_off and self._mode is None:  # a model that we do not know has run
-            self.time_again()
-        elif calls >= _WINDOW and recorder is not None:
+        if calls >= _WINDOW and recorder is not None:
             self._window = [0, 0, 0, 0]
-            dear = calls * _CALL_COST_NS > 0.02 * (recorder.clock() - began_ns)
+            dear = calls * _CALL_COST_NS > 0.01 * (recorder.clock() - began_ns)
             small = calls_ns < calls * _SMALL_NS and calls >= _CALLS_A_STEP * (steps + 1)
-            if dear and small and not any(model.compiled for _, model in self._models.values()):
-                self._back_off()
+            models = [(reference(), model) for reference, model in self._models.values()]
+            if dear and small and not any(model.compiled for _, model in models):
+                self.pause()
+                self.light = LightWatch(self._phases, models)
                 recorder.untimed.add("forward")
-
-    def _back_off(self) -> None:
-        """Only the models that we know get a hook, which notes sizes and changes of mode."""
-        self.backed_off, self._mode = True, (True, True)
-        self.pause()
-        for reference, model in self._models.values():
-            if model.learns and (module := reference()) is not None:
-                torch_state.set_forward_pre_hook(module, functools.partial(self._note, model))
+        return self.sizes.take()
 
     def time_again(self) -> None:
-        if self.backed_off:
-            self.backed_off = False
-            for reference, _ in self._models.values():
-                if (module := reference()) is not None:
-                    torch_state.set_forward_pre_hook(module, None)
+        light, self.light = self.light, None
+        if light is not None:
+            light.remove()
             if self._phases.busy is None:
                 self.resume()
-
-    def forget_mode(self) -> None:
-        self._mode = None
-
-    def _note(self, model: Model, module: Any, args: Any) -> None:
-        if torch_state.compiling():
-            return
-        gradients = self._gradients()
-        mode = gradients, gradients or module.training
-        if mode == self._mode == (False, True):  # the rest of a rollout
-            return
-        phases, recorder = self._phases, process.recorder
-        if phases.busy not in (None, "optimizer") or get_ident() != phases.thread:
-            return
-        if recorder is None or recorder.inferring is None:
-            return self.time_again()
-        try:
-            fact = self._fact_of(module, model, gradients, args, {}) if args else None
-            if mode != self._mode or not gradients:
-                post_fact(recorder, fact or _fact(Kind.FORWARD, gradients))
-            self._mode = mode
-        except Exception as error:
-            _GUARD.caught(error)

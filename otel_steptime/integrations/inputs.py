@@ -12,6 +12,7 @@ from otel_steptime.torch_state import is_tensor
 _MAX_CALLS = 8  # more for one backward pass is a rollout, where no input is the batch
 _FIRST = "the first dimension of the model's input"
 _SECOND = "the second dimension of the model's sequence-first input"
+Learnt = tuple[Size, int | None]  # see `CallSizes.take`
 _UNCLEAR: Size = None, "nothing: the model's inputs disagree on the batch size"
 
 
@@ -88,7 +89,7 @@ class CallSizes:
         elif size[1]:  # a replay buffer is being filled: the latest calls matter
             sizes[_MAX_CALLS + 1 :] = [size]
 
-    def take(self) -> tuple[Size, int | None]:
+    def take(self) -> Learnt:
         """The batch that a backward pass learns from, and the sum over its model's calls.
 
         That is the first model's largest input. Smaller ones chose an action.

@@ -130,9 +130,8 @@ class Phases:
     def _leave(
         self, phase: Section | None, error: BaseException | None, fact: Fact | None, happened: bool
     ) -> None:
-        self.busy = None
+        self.busy, recorder = None, process.recorder
         self.calls.resume()
-        recorder = process.recorder
         if phase is None or recorder is None or phase.end_ns is not None:
             return
         inferred = recorder.inferring is not None and phase.step is None
@@ -143,18 +142,21 @@ class Phases:
         else:
             outcome = Outcome.DONE if happened else Outcome.DISCARDED
             phase.finish(None if phase.hidden else error, outcome)
-        if inferred and fact is not None and phase.reads_probes:  # a step may end here
-            try:
-                if phase.name != "data":
-                    if (timer := recorder.device_timer) and timer.used:
-                        timer.choose(step=True)
-                    if recorder.step_watchers:
-                        recorder.before_step()
-                recorder.between_steps(phase.end_ns or 0)
-                if recorder.upkeep_each_step:
-                    recorder.upkeep()
-            except Exception as error:
-                _GUARD.caught(error)
+        if inferred and fact is not None and phase.reads_probes:
+            self._step_may_end(recorder, phase)
+
+    def _step_may_end(self, recorder: Recorder, phase: Section) -> None:
+        try:
+            if phase.name != "data":
+                if (timer := recorder.device_timer) and timer.used:
+                    timer.choose(step=True)
+                if recorder.step_watchers:
+                    recorder.before_step()
+            recorder.between_steps(phase.end_ns or 0)
+            if recorder.upkeep_each_step:
+                recorder.upkeep()
+        except Exception as error:
+            _GUARD.caught(error)
 
     def is_busy(self, *, fetching: bool = False) -> bool:
         if self.calls.module is not None and get_ident() == self.thread:
@@ -166,14 +168,17 @@ class Phases:
         return self.busy is not None
 
     def tell_fetched(self, batch: Any, fact: Fact) -> None:
-        self.calls.forget_mode()
+        if self.calls.light:
+            self.calls.light.mode = None
         for watcher in self.watchers[-1:] if fact.kind is Kind.FETCH else ():
             with _GUARD:
                 watcher.fetched(batch, fact)
 
     def timing(self, name: str, original: Any) -> Any:
+        fact = Fact(Kind.SAVE) if name == "checkpoint" else None
+
         def timed(*args: Any, **kwargs: Any) -> Any:
-            entered = not torch_state.compiling() and self.enter(name)
+            entered = not torch_state.compiling() and self.enter(name, fact)
             try:
                 result = original(*args, **kwargs)
                 if entered:

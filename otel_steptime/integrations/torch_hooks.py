@@ -21,6 +21,7 @@ from otel_steptime.integrations.closures import with_closure_wrapped
 from otel_steptime.integrations.patches import InstanceOnly, hide_our_frame
 from otel_steptime.interrupts import pass_on_interrupt
 from otel_steptime.process import process
+from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.remarks import Remark
 from otel_steptime.record.tape import Fact, Kind
 
@@ -36,13 +37,14 @@ class TorchHooks:
         self._phases = phases
         self._optimizer: Any = None  # the outermost one that is stepping
         self._depth = 0
+        self._quick_since: int | None = None  # of an update with no phase, once we have backed off
         self._stepped_in_backward = False
         self._gradient: object = None  # the state that the last backward pass left one in
 
     def install(self, torch: Any) -> None:
         phases, patches, eager = self._phases, self._phases.patches, torch.compiler.disable
         Loaders(phases).install(torch.utils.data.DataLoader)
-        patches.wrap(torch, "save", functools.partial(phases.timing, "checkpoint"))
+        patches.wrap(torch, "save", self._saving)
         # Compiled code breaks its graph at these two in any case.
         patches.wrap(torch.autograd, "backward", lambda f: eager(self._backward(f)))
         patches.wrap(torch.amp.GradScaler, "step", lambda f: eager(self._scaler_step(f)))
@@ -63,8 +65,12 @@ class TorchHooks:
         phases = self._phases
 
         def backward(*args: Any, **kwargs: Any) -> Any:
-            entered = phases.enter("backward", _fact(Kind.BACKWARD))
+            light = phases.has_optimizer and phases.calls.light
+            quick = light and light.recorder()
+            entered = not quick and phases.enter("backward", _fact(Kind.BACKWARD))
             try:
+                if quick:
+                    return self._quick_backward(quick, original, args, kwargs)
                 fact = self._backward_fact() if entered else None
                 result = original(*args, **kwargs)
                 if entered:
@@ -79,10 +85,24 @@ class TorchHooks:
 
         return backward
 
+    def _quick_backward(self, recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
+        fact, start_ns = self._backward_fact(), recorder.clock()
+        try:
+            self._phases.busy = "backward"
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            hide_our_frame(error)
+            raise
+        finally:
+            self._phases.busy = None
+        recorder.tape.append(("backward", start_ns, recorder.clock(), fact, None))
+        if self._stepped_in_backward:
+            self._after_backward()
+        return result
+
     def _backward_fact(self) -> Fact:
         calls, cleared = self._phases.calls, False
-        calls.before_backward()
-        (size, origin), total = calls.sizes.take()
+        (size, origin), total = calls.before_backward()
         if not self._phases.has_optimizer and calls.learner is not None and self._gradient:
             cleared = torch_state.gradient_state(calls.learner) != self._gradient
         return _fact(Kind.BACKWARD, True, size, origin=origin, total=total, cleared=cleared)
@@ -130,12 +150,15 @@ class TorchHooks:
             phases.leave()
         if phases.busy and phases.is_busy():
             return None
-        self._optimizer, self._depth = optimizer, 1
+        self._optimizer, self._depth, self._quick_since = optimizer, 1, None
         if len(args) > 1 or kwargs:
             with _GUARD:
                 if wrapped := with_closure_wrapped(args, kwargs, self._outside_the_optimizer):
                     return wrapped
-        phases.enter("optimizer")
+        quick = phases.calls.light and phases.calls.light.recorder()
+        self._quick_since = quick.clock() if quick else None
+        if not quick:
+            phases.enter("optimizer")
         return None
 
     def _outside_the_optimizer(self, closure: Callable[[], Any]) -> Any:
@@ -153,8 +176,27 @@ class TorchHooks:
             self._depth -= 1
             if not self._depth:
                 self._optimizer = None
-                if phases.busy == "optimizer" or phases.enter("optimizer"):  # it ran the model
+                recorder = process.recorder
+                if self._quick_since is not None and recorder and recorder.inferring:
+                    times, readings = (self._quick_since, recorder.clock()), recorder.read_probes()
+                    recorder.tape.append(("optimizer", *times, _update(optimizer), readings))
+                    recorder.between_steps(times[1])
+                elif phases.busy == "optimizer" or phases.enter("optimizer"):  # it ran the model
                     phases.leave(fact=_update(optimizer))
+
+    def _saving(self, original: Any) -> Any:
+        timed = self._phases.timing("checkpoint", original)
+
+        def save(*args: Any, **kwargs: Any) -> Any:
+            # Pickling any tensor saves its storage, and that is no checkpoint.
+            pickling = args and type(args[0]).__name__.endswith("Storage")
+            try:
+                return (original if pickling else timed)(*args, **kwargs)
+            except BaseException as error:
+                hide_our_frame(error)
+                raise
+
+        return save
 
     def _copying(self, always: bool, original: Any) -> Any:
         phases = self._phases

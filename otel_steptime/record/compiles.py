@@ -1,4 +1,4 @@
-"""Makes each of torch.compile's compilations a section, and notes why it was needed."""
+"""Times torch.compile's compilations, and notes why each was needed."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 from otel_steptime import attributes, torch_state
 from otel_steptime.diagnostics import describe, guard
+from otel_steptime.process import process
+from otel_steptime.record.device import Clock
 from otel_steptime.record.section import Section
 
 _GUARD = guard("timing a compilation")
@@ -46,24 +48,44 @@ class _Record:
         self.poll()
 
 
-class CompileWatch:
-    def __init__(self) -> None:
+class CompileProbe:
+    """Counts the time. Under instrumentation it makes the sections too."""
+
+    names = ("compile_ns",)
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._total = (0,)
+        self._began_ns: int | None = None
         self._running: dict[int, tuple[Section, _Record]] = {}  # by thread
         self._latest: _Record | None = None
 
-    def listen(self, *, on: bool = True) -> None:
+    def start(self) -> None:
         """Call it now and then: the compiler is imported late, and its `reset` removes us."""
-        torch_state.set_compile_callbacks(self._began, self._ended, on=on)
+        torch_state.set_compile_callbacks(self._began, self._ended, on=True)
+
+    def stop(self) -> None:
+        torch_state.set_compile_callbacks(self._began, self._ended, on=False)
+
+    def read(self) -> tuple[int]:
+        return self._total
 
     def _began(self, *_: Any) -> None:
         with _GUARD:
-            if self._latest:
-                self._latest.poll()
-            section = Compilation()
-            self._running[threading.get_ident()] = section.__enter__(), _Record(section)
+            self._began_ns = self._clock()
+            if process.phases and process.phases.watchers:
+                if self._latest:
+                    self._latest.poll()
+                section = Compilation()
+                self._running[threading.get_ident()] = section.__enter__(), _Record(section)
 
     def _ended(self, *_: Any) -> None:
         with _GUARD:
+            if self._began_ns is not None:
+                self._total, self._began_ns = (
+                    (self._total[0] + self._clock() - self._began_ns,),
+                    None,
+                )
             if running := self._running.pop(threading.get_ident(), None):
                 section, self._latest = running
                 section.noted().downloads += (self._latest,)

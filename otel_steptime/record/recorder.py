@@ -16,7 +16,7 @@ from otel_steptime.diagnostics import guard
 from otel_steptime.record.context import SPAN_KEY, get_context, set_context
 from otel_steptime.record.device import Clock
 from otel_steptime.record.device_timer import DeviceTimer
-from otel_steptime.record.tape import Block, Edge, StepId
+from otel_steptime.record.tape import Block, Brief, Edge, StepId
 from otel_steptime.torch_state import in_backward
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class Recorder:
         self.key = create_key("steptime-section")  # a key a run: old contexts go unseen
         self.serials = itertools.count(1)
         self.open: dict[Section, bool] = {}
-        self.tape: list[Block] = []
+        self.tape: list[Block | Brief] = []
         self.loops: defaultdict[str, Numbering] = defaultdict(Numbering)
         self.inferring: int | None = None  # the thread whose steps are inferred from facts
         self.flush_each_step = False

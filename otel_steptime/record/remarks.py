@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from opentelemetry.context import Context
@@ -13,7 +12,7 @@ from otel_steptime.record.context import SPAN_KEY, get_context, set_context
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.section import Section
 from otel_steptime.record.span import LazySpan
-from otel_steptime.record.tape import Block, Fact, Kind
+from otel_steptime.record.tape import Fact, Kind
 from otel_steptime.torch_state import compiling
 
 
@@ -29,18 +28,6 @@ class Remark(Section):
 
     def post(self) -> None:
         self.__enter__().finish()
-
-
-def post_fact(recorder: Recorder, fact: Fact) -> None:
-    """A remark at a fraction of the cost, for a moment at which no step ends."""
-    if recorder.innermost() is not None or (recorder.device_timer and recorder.device_timer.used):
-        return Remark(fact).post()
-    block = Block("remark")
-    block.plain, block.hidden, block.fact = False, True, fact
-    block.parent = block.step = None
-    block.serial, block.thread, block.outer = next(recorder.serials), get_ident(), get_context()
-    block.start_ns = block.end_ns = recorder.clock()
-    recorder.tape.append(block)
 
 
 def stop_inferring(recorder: Recorder) -> None:

@@ -6,7 +6,8 @@ import re
 import sys
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
+from statistics import median
 from typing import Any
 
 from otel_steptime.torch_state import cuda_initialized
@@ -25,7 +26,7 @@ class SyncFinder:
         self.problem: str | None = "no step ran on a CUDA device after the warm-up"
         self._steps = -warmup_steps  # watched so far
         self._watching = False
-        self._lines: Counter[tuple[str, int]] = Counter()
+        self._lines: defaultdict[tuple[str, int], Counter[int]] = defaultdict(Counter)  # by step
         self._filter = ("ignore", self, UserWarning, None, 0)
 
     def before_step(self) -> bool:
@@ -56,15 +57,17 @@ class SyncFinder:
             self._remove_filter()
 
     def found(self) -> list[tuple[str, int, float]]:
-        """Each file and line, with its waits in a step. The most frequent come first."""
-        return [(*place, n / self._steps) for place, n in self._lines.most_common(10)]
+        """Each file and line, with its waits in the usual step. The most frequent come first."""
+        steps = range(1, self._steps + 1)  # by the median, which leaves out a validation pass
+        usual = [(*place, median(n[s] for s in steps)) for place, n in list(self._lines.items())]
+        return sorted((each for each in usual if each[2]), key=lambda each: -each[2])[:10]
 
     def match(self, message: str) -> bool:
         if self._watching and _SYNC in message:
             for frame, line in traceback.walk_stack(sys._getframe(1)):
                 package = frame.f_globals.get("__name__", "").partition(".")[0]
                 if package not in ("torch", "warnings", "otel_steptime"):
-                    self._lines[frame.f_code.co_filename, line] += 1
+                    self._lines[frame.f_code.co_filename, line][self._steps] += 1
                     break
         return self._watching and re.search(self.pattern, message) is not None
 

@@ -36,6 +36,7 @@ class Kind(enum.Enum):
     FORWARD = enum.auto()
     BACKWARD = enum.auto()
     UPDATE = enum.auto()  # an optimizer has stepped
+    SAVE = enum.auto()
     OWN_STEP = enum.auto()  # the script begins a step that it marks itself
     CTRL_C = enum.auto()  # and the job went on, as in a notebook
     END = enum.auto()  # no more facts will come
@@ -59,6 +60,10 @@ class Fact(NamedTuple):
 
 # A moment at which a block begins or ends: the clock, the device's mark and the probes' readings.
 Edge = tuple[int, "Mark | None", "list[int] | None"]
+
+
+# A phase or a remark at the least cost: its name, start, end and fact, and the probes' readings.
+Brief = tuple[str, int, int, Fact, "list[int] | None"]
 
 
 class StatedStep(NamedTuple):

@@ -14,6 +14,7 @@ from pathlib import Path
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
+from otel_steptime.sinks.span_files import SpanFiles
 from otel_steptime.sinks.writer import Writer
 from otel_steptime.stats.codec import to_json
 from otel_steptime.stats.model import Summary
@@ -48,9 +49,6 @@ class RunFolder(SpanExporter):
             raise ValueError(
                 f"run_dir must be a folder that can be written, got {str(top)!r}: {error.strerror}"
             ) from None
-        from otel_steptime.sinks.span_files import SpanFiles  # protobuf is slow to import
-
-        self._new_span_files = SpanFiles
         self.path: Path | None = None
         self._top = top
         self._final = False
@@ -74,7 +72,7 @@ class RunFolder(SpanExporter):
                 self.path = next(
                     each for each in itertools.chain([self._top], beside) if _take(each, identity)
                 )
-                self._span_files = self._new_span_files(spans_file(self.path, identity.rank))
+                self._span_files = SpanFiles(spans_file(self.path, identity.rank))
             finally:
                 self._claimed.set()
 

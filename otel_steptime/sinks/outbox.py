@@ -40,7 +40,8 @@ class Outbox:
         self._batching = batching
         self._queue: deque[Parcel] = deque()
         self._wake = threading.Event()
-        self._closing = threading.Event()
+        self._hurried = threading.Event()
+        self._closing = False
         self._final: tuple[int, int, int] | None = None
         self._last_success = 0.0
         self._not_before = 0.0  # what the collector has asked for
@@ -69,7 +70,7 @@ class Outbox:
         while True:
             self._wake.wait(self._batching.delay_s)
             self._wake.clear()
-            closing = self._closing.is_set()
+            closing = self._closing
             while self._queue and self._final is None:
                 with background_work():
                     self._send_batch()
@@ -116,7 +117,7 @@ class Outbox:
             self._not_before = time.monotonic() + answer.retry_after_s
             if not answer.retry_after_s and time.monotonic() - began > _QUIET_OUTAGE_S:
                 self._warn("cannot be sent", "They are kept for as long as there is room")
-            if self._closing.wait(pause_s * _jitter.uniform(0.5, 1)):
+            if self._hurried.wait(pause_s * _jitter.uniform(0.5, 1)):
                 time.sleep(_FIRST_PAUSE_S / 2)
             elif self._refused > refused:
                 return
@@ -131,16 +132,24 @@ class Outbox:
             key=f"the export to {name}",
         )
 
-    def begin_closing(self) -> None:
-        if not self._closing.is_set():
+    def hurry(self) -> None:
+        """The run is ending: send what is queued now. The collector's time runs from here."""
+        if not self._hurried.is_set():
             self._last_success = time.monotonic()
-            self._closing.set()
+            self._hurried.set()
             self._wake.set()
+
+    def begin_closing(self) -> None:
+        self.hurry()
+        self._closing = True
+        self._wake.set()
 
     def close(self, patience_s: float, deadline: Callable[[], float]) -> None:
         """Wait for as long as batches keep being taken, each within `patience_s` of the last."""
+        began = time.monotonic()
         while self._thread.is_alive():
-            until = min(self._last_success + patience_s, deadline())
+            idle = self._put == self._sent + self._failed + self._unsampled  # all but the closing
+            until = min(max(self._last_success, began * idle) + patience_s, deadline())
             if until <= max(time.monotonic(), self._not_before):
                 break
             self._thread.join(min(until - time.monotonic(), 0.1))

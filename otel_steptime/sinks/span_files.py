@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import base64
 import errno
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from google.protobuf.json_format import MessageToDict
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import ReadableSpan
 
 from otel_steptime import attributes
+from otel_steptime.sinks import otlp_json
 
 # Two files of each kind: the one that is being written, and the one before it.
 MAX_FILE_BYTES = 384 << 20
@@ -33,7 +30,7 @@ class SpanFiles:
         unusual = {span.context.trace_id for span in spans if span.context and _is_unusual(span)}
         kept = [span for span in spans if span.context and span.context.trace_id in unusual]
         rest = [span for span in spans if not span.context or span.context.trace_id not in unusual]
-        rest_line, kept_line = _line(rest), _line(kept)
+        rest_line, kept_line = otlp_json.line(rest), otlp_json.line(kept)
         if _size(self._newest) + len(rest_line) + len(kept_line) > MAX_FILE_BYTES:
             self._turn_over()
         offset = _append(self._newest, rest_line + kept_line)
@@ -70,18 +67,3 @@ def _append(path: Path, lines: bytes) -> int:
             file.truncate(offset)  # half a line would spoil the next one too
             raise OSError(errno.ENOSPC, "the disk is full")
     return offset
-
-
-def _line(spans: Sequence[ReadableSpan]) -> bytes:
-    # OpenTelemetry's JSON encoder is a beta that pins one version of the SDK. OTLP's JSON is
-    # protobuf's, but for its enums, which are numbers, and its ids, which are hex.
-    if not spans:
-        return b""
-    request = MessageToDict(encode_spans(spans), use_integers_for_enums=True)
-    for resource in request["resourceSpans"]:
-        for scope in resource["scopeSpans"]:
-            for span in scope["spans"]:
-                for item in (span, *span.get("links", ())):
-                    for key in item.keys() & {"traceId", "spanId", "parentSpanId"}:
-                        item[key] = base64.b64decode(item[key]).hex()
-    return json.dumps(request, separators=(",", ":")).encode() + b"\n"

@@ -148,6 +148,10 @@ class SpanSink:
         place = (key.ordinal, key.number) if isinstance(key, StepId) else (budget.seen,) * 2
         return budget.is_routine(*place) and self.identity.rank in self._ranks
 
+    def hurry(self) -> None:
+        for outbox in self.outboxes:
+            outbox.hurry()
+
     def stop(self) -> None:
         """Tell each destination's thread to send what it has, and end."""
         for outbox in self.outboxes:

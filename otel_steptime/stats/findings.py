@@ -72,16 +72,16 @@ def _launch_bound(loop: LoopTotals, totals: Totals) -> Iterator[Finding]:
     if device_ns < 0.3 * loop.step.total or not device_ns:
         return
     share = sum(part.starved_ns for part in parts) / device_ns
-    # A busy GPU's queue is empty too just after an `.item()`, so one section alone proves nothing,
-    # unless the waits were counted: there were none, or too many to have long work between them.
-    waits = None if totals.syncs is None else sum(sync.per_step for sync in totals.syncs)
-    counted = waits is not None and (not waits or loop.step.mean / waits < _SHORT_WORK_NS)
-    several = sum(part.starved_ns > part.device_ns / 2 for part in parts) > 1
-    if share < _STARVED_SHARE or not (several or counted):
+    # A busy GPU's queue is empty too just after an `.item()`, so one section alone proves nothing.
+    # Where the waits were counted, there must be too many to have long work between them.
+    waits = sum(sync.per_step for sync in totals.syncs or ())
+    starved = sum(part.starved_ns > part.device_ns / 2 for part in parts)
+    explained = waits >= starved and loop.step.mean / max(waits, 1) > _SHORT_WORK_NS
+    if share < _STARVED_SHARE or explained or (starved < 2 and not waits):
         return
     worst = max(parts, key=lambda part: part.starved_ns)
     lines = ", ".join(source_line(sync.file, sync.line) for sync in (totals.syncs or ())[:3])
-    advice = "" if waits == 0 else " find_syncs=True shows the lines at which the host waits."
+    advice = " find_syncs=True shows the lines at which the host waits." * (totals.syncs is None)
     yield Finding(
         "launch_bound",
         f"In {loop.name} the GPU waits for the host: for {percent(share)} of the compute time "

@@ -253,6 +253,7 @@ def test_traces_link_to_the_pipeline_that_launched_the_job(start, monkeypatch):
         "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=many",
         "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT=-1",
         "OTEL_EXPORTER_OTLP_HEADERS=Bearer",
+        "OTEL_PYTHON_METER_PROVIDER=none_such",
         "TRACEPARENT=none",
     ],
 )

@@ -1,9 +1,13 @@
+import base64
 import contextlib
+import json
 import sys
 import weakref
 
 import pytest
+from google.protobuf.json_format import MessageToDict
 from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -140,3 +144,26 @@ def test_very_large_steps_are_traced_for_less_than_the_first_hundred(start, warn
     st.shutdown()
     export = st.summary().to_dict()["export"]
     assert export["sent"] + export["dropped"] == 10_000
+
+
+def test_the_folders_json_is_what_protobuf_makes_of_the_official_encoding(start, tmp_path):
+    def plain(value):
+        """Protobuf has ids in base 64, and says whether each parent is remote."""
+        if isinstance(value, dict):
+            ids = {key: base64.b64decode(value[key]).hex() for key in value if key.endswith("Id")}
+            return {key: plain(item) for key, item in (value | ids).items() if key != "flags"}
+        return list(map(plain, value)) if isinstance(value, list) else value
+
+    run = start(run_dir=tmp_path)
+    values = {"text": "é", "yes": True, "whole": -(2**63), "real": 0.5, "list": [1, 2]}
+    with (
+        pytest.raises(KeyError),
+        st.step(attributes=values) as step,
+        st.section("forward") as inner,
+    ):
+        inner.add_link(step.get_span_context(), {"why": "test"})
+        inner.add_event("bare")
+        raise KeyError
+    st.shutdown()
+    official = MessageToDict(encode_spans(run.spans), use_integers_for_enums=True)
+    assert json.loads((tmp_path / "rank-0.spans.jsonl").read_text()) == plain(official)

@@ -1,4 +1,4 @@
-"""One job with planted times, four ways: planted.py WAY [callback].
+"""One job with planted times, five ways: planted.py WAY [callback].
 
 Two epochs of 12 batches of 4, two batches a step. A batch takes 20 ms to fetch, 30 forward and 50
 backward. Each epoch ends with 3 batches of validation and a checkpoint. It runs on a fake
@@ -59,6 +59,24 @@ def plain():
                 net(**batch)
         with tempfile.TemporaryFile() as file:
             torch.save(net.state_dict(), file)
+
+
+def accelerate():
+    from accelerate import Accelerator
+
+    accelerator, net = Accelerator(cpu=True, gradient_accumulation_steps=2), Net()
+    loaders = DataLoader(Data(48), 4), DataLoader(Data(12), 4)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    net, optimizer, train, held_out = accelerator.prepare(net, optimizer, *loaders)
+    for _ in range(2):
+        for batch in train:
+            with accelerator.accumulate(net):
+                accelerator.backward(net(**batch)["loss"])
+                optimizer.step()
+        for batch in held_out:
+            with torch.no_grad():
+                net(**batch)
+        accelerator.save(net.state_dict(), "model.pt")
 
 
 def by_hand():

@@ -13,7 +13,7 @@ RUN = ("-m", "otel_steptime", "run")
 
 
 def need(way):
-    if way in ("lightning", "transformers") and not find_spec(way):
+    if way in ("accelerate", "lightning", "transformers") and not find_spec(way):
         pytest.skip(f"the extra {way} is not installed")
 
 
@@ -27,6 +27,7 @@ def summary_in(folder):
         ("by_hand", "python"),
         ("by_hand", "run"),
         ("plain", "run"),
+        ("accelerate", "run"),
         ("lightning", "callback"),
         ("lightning", "run"),
         ("lightning", "run under its old name"),

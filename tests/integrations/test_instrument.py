@@ -2,6 +2,7 @@ import contextlib
 import gc
 import io
 import os
+import pickle
 import signal
 import sys
 import traceback
@@ -137,7 +138,7 @@ def test_copies_to_a_device_and_saves_are_found(job):
         batch.to("meta"), batch.to(torch.float64), batch.to("cpu")
         net(batch).backward()
         optimizer.step()
-        torch.save(net.state_dict(), io.BytesIO())
+        torch.save(net.state_dict(), io.BytesIO()), pickle.dumps(batch)
     st.shutdown()
     assert rows()["train/to_device"]["count"] == rows()["train/checkpoint"]["count"] == 6
     assert "train/checkpoint" not in parts(loop())

@@ -85,3 +85,24 @@ def test_a_child_that_leaves_the_parents_run_block_does_not_end_its_run(tmp_path
     """
     _, err = python(script(tmp_path, code), cwd=tmp_path)
     assert err.count("Sections") == 1 and "steptime:" not in err
+
+
+def test_terminate_kills_a_worker_that_holds_the_interpreters_lock(tmp_path):
+    code = """
+        import multiprocessing, re, time
+        import otel_steptime as st
+
+        def check(started):
+            with st.section("reward"):
+                started.set()
+                re.match(r"(a+)+$", "a" * 60 + "b")
+
+        with st.section("parent"):
+            fork = multiprocessing.get_context("fork")
+            (worker := fork.Process(target=check, args=[started := fork.Event()])).start()
+            started.wait(), time.sleep(0.2)
+            worker.terminate(), worker.join(20)
+            print(worker.exitcode)
+            worker.kill()
+    """
+    assert python(script(tmp_path, code))[0] == "-15\n"

@@ -11,7 +11,7 @@ from tests.support import finish, launch, python, script
 @pytest.mark.parametrize("order", ["first", "last"])
 @pytest.mark.parametrize("launcher", [[], ["-m", "otel_steptime", "run"]], ids=["python", "run"])
 def test_the_scripts_own_files_may_have_a_librarys_name(tmp_path, http, launcher, order):
-    names = ["statistics", "html", "rich", "requests", "fractions"]
+    names = ["statistics", "html", "rich", "requests", "fractions", "platform", "select"]
     for name in names:
         script(tmp_path, f"print('ran {name}'); MINE = True", f"{name}.py")
     mine = f"import {', '.join(names)}; assert statistics.MINE and html.MINE and rich.MINE"

@@ -31,7 +31,7 @@ def test_the_public_names():
 
 
 def test_the_span_attributes():
-    names = """category compile.file compile.line compile.operators compile.reason
+    names = """category compile.file compile.line compile.operators compile.reason compile_ns
     count. device_ns fastest.baseline_ns fastest.candidate_ns
     fastest.decision fastest.name gc_ns host_fallback host_ns interrupted local_rank loop
     memory.allocator_retries memory.held_when_full_bytes memory.peak_bytes path pause

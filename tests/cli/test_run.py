@@ -1,0 +1,54 @@
+"""`steptime run` with any command."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import python, script
+
+RUN = ("-m", "otel_steptime", "run")
+ENV = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+TRAIN = """
+    import torch
+    net = torch.nn.Linear(2, 1)
+    for batch in torch.utils.data.DataLoader(torch.ones(24, 2), 4):
+        net(batch).sum().backward()
+        net.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python train.py",
+        "bash job.sh",
+        "python launcher.py",
+        "torchrun --standalone --local-addr=127.0.0.1 train.py",
+        "accelerate launch --cpu --num_processes 1 train.py",
+    ],
+)
+def test_only_the_process_that_trains_reports(tmp_path, command):
+    if not Path(sys.executable).with_name(command.split()[0]).exists() and "accel" in command:
+        pytest.skip("accelerate is not installed")
+    script(tmp_path, TRAIN, "train.py")
+    script(tmp_path, "import torch; torch.save([], 'data.pt')", "prepare.py")
+    script(tmp_path, "python prepare.py && python train.py", "job.sh")
+    script(tmp_path, "import os; os.system('python train.py')", "launcher.py")
+    _, err = python(*RUN, "--run-dir", "run", *command.split(), cwd=tmp_path, env=ENV)
+    assert err.count("steptime ") == 1 and "nothing was recorded" not in err
+    out, _ = python("-m", "otel_steptime", "report", "run", "--format=json", cwd=tmp_path)
+    assert json.loads(out)["loops"]["train"]["steps"] == 6
+
+
+def test_a_python_that_never_imports_torch_loads_nothing_of_ours(tmp_path):
+    line = "python -c 'import sys; print(sorted(sys.modules))' | cat; exit 3"
+    timed = python(*RUN, "bash", "-c", line, cwd=tmp_path, env=ENV, status=3)[0]
+    plain = python("-c", "import sys; print(sorted(sys.modules))")[0]
+    assert set(eval(timed)) - set(eval(plain)) <= {"sitecustomize", "atexit"}
+
+
+def test_a_command_that_does_not_exist(tmp_path):
+    assert "no script or command nope" in python(*RUN, "nope", cwd=tmp_path, status=2)[1]

@@ -1,0 +1,109 @@
+"""Lightning and Transformers, used in the less usual ways."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from tests.support import loop
+
+pl = pytest.importorskip("lightning.pytorch")
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Kept(pl.loggers.Logger):
+    name, version = "kept", 0
+
+    def __init__(self):
+        self.rows = []
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append((step, metrics))
+
+    def steps_of(self, key):
+        return [step for step, metrics in self.rows if key in metrics]
+
+
+class Net(pl.LightningModule):
+    def __init__(self, way):
+        super().__init__()
+        self.way = way
+        self.parts = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)])
+        self.automatic_optimization = way == "automatic"
+
+    def configure_optimizers(self):
+        groups = self.parts if self.way == "two optimizers" else [self.parts]
+        self.raw = [torch.optim.SGD(each.parameters(), 0.1) for each in groups]
+        return self.raw
+
+    def training_step(self, batch):
+        CLOCK[0].advance(1)
+        loss = self.parts[1](self.parts[0](batch["a"] if type(batch) is dict else batch)).sum()
+        self.log("loss", loss)
+        if self.automatic_optimization:
+            return loss
+        self.manual_backward(loss)
+        for optimizer in {"raw": self.raw, "two optimizers": self.optimizers()}.get(self.way, []):
+            optimizer.step()
+
+    def on_train_epoch_end(self):
+        CLOCK[0].advance(30)
+
+
+CLOCK = [None]  # not on the module, which weight averaging copies
+
+
+def fit(run, way="automatic", data=None, callbacks=(), epochs=2):
+    from otel_steptime.integrations.lightning import StepTimeCallback
+
+    CLOCK[0], logger = run.clock, Kept()
+    pl.Trainer(
+        max_epochs=epochs,
+        accelerator="cpu",
+        logger=logger,
+        log_every_n_steps=4,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        callbacks=[StepTimeCallback(), *callbacks],
+    ).fit(Net(way), data or DataLoader(torch.ones(24, 2), 4))
+    table = loop()
+    return (table["steps"], table["step_s"]["max"], table["throughput"]["samples"]["mean"]), logger
+
+
+@pytest.mark.parametrize("way", ["automatic", "raw", "two optimizers", "by hand"])
+def test_a_batch_is_a_step_logged_on_the_losss_axis(run, way):
+    figures, logger = fit(run, way)
+    assert figures == (12, 1, 4)
+    assert logger.steps_of("steptime/step_s") == logger.steps_of("loss") == [3, 7, 11]
+
+
+def test_weight_averagings_last_epoch_is_no_step(run):
+    averaging = pl.callbacks.StochasticWeightAveraging(0.1, swa_epoch_start=2, device="cpu")
+    assert fit(run, callbacks=[averaging], epochs=3)[0] == (18, 1, 4)
+
+
+def test_several_loaders_at_once(run):
+    data = {"a": DataLoader(torch.ones(24, 2), 4), "b": DataLoader(torch.ones(18, 2), 3)}
+    assert fit(run, data=data)[0] == (12, 1, 7)
+
+
+def test_a_padding_free_batch(run, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from otel_steptime.integrations.transformers import StepTimeCallback
+
+    class Model(torch.nn.Embedding):
+        def forward(self, input_ids, labels=None, position_ids=None):
+            run.clock.advance(1)
+            return {"loss": super().forward(input_ids).mean()}
+
+    quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "use_cpu": True}
+    arguments = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=4, **quiet)
+    collate, data = transformers.DataCollatorWithFlattening(), [{"input_ids": [1] * 10}] * 12
+    transformers.Trainer(
+        Model(9, 2), arguments, collate, data, callbacks=[StepTimeCallback()]
+    ).train()
+    rates = {unit: each["mean"] for unit, each in loop()["throughput"].items()}
+    assert rates == {"samples": 4, "tokens": 40, "steps": 1}
