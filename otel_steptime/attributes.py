@@ -31,6 +31,11 @@ INTERRUPTED = "steptime.interrupted"
 PAUSED_NS = "steptime.paused_ns"
 GC_NS = "steptime.gc_ns"
 SLOW = "steptime.slow"
+CPU_NS = "steptime.cpu_ns"
+CORE_WAIT_NS = "steptime.core_wait_ns"
+THROTTLED_NS = "steptime.throttled_ns"
+DISK_BYTES = "steptime.disk_bytes"
+EPOCH_START = "steptime.epoch_start"
 COMPILE_NS = "steptime.compile_ns"
 PEAK_MEMORY = "steptime.memory.peak_bytes"
 ALLOCATOR_RETRIES = "steptime.memory.allocator_retries"
@@ -44,6 +49,7 @@ OPERATORS = "steptime.compile.operators"
 COMPILE_FILE = "steptime.compile.file"
 COMPILE_LINE = "steptime.compile.line"
 COMPILE_REASON = "steptime.compile.reason"
+WORKER = "steptime.worker"
 STALLED_IN = "steptime.stall.path"
 STACKS = "steptime.stall.stacks"
 
@@ -55,6 +61,11 @@ WORLD_SIZE = "steptime.world_size"
 # The attribute for each of the probes' readings.
 for_reading = {
     "gc_ns": GC_NS,
+    "cpu_ns": CPU_NS,
+    "core_wait_ns": CORE_WAIT_NS,
+    "throttled_ns": THROTTLED_NS,
+    "disk_bytes": DISK_BYTES,
+    "epoch_start": EPOCH_START,
     "compile_ns": COMPILE_NS,
     "peak_memory_bytes": PEAK_MEMORY,
     "allocator_retries": ALLOCATOR_RETRIES,

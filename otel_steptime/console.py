@@ -23,7 +23,7 @@ def print_text(text: str, *, wait: bool = False) -> None:
             sys.stderr.flush()
 
 
-def print_summary(summary: Summary) -> None:
+def print_summary(summary: Summary, *, full: bool) -> None:
     """All but the last line, which has to wait for the flush."""
     with ignoring(Exception):
         if has_room(sys.stdout):
@@ -36,4 +36,4 @@ def print_summary(summary: Summary) -> None:
     style = text.Style()
     with ignoring(ValueError, AttributeError):
         style = text.Style.of(sys.stderr)
-    print_text(f"\n{text.render(summary, style, traces=False)}\n", wait=True)
+    print_text(f"\n{text.render(summary, style, traces=False, full=full)}\n", wait=True)

@@ -151,6 +151,12 @@ class guard:  # noqa: N801
         )
 
 
+def hide_our_frame(error: BaseException) -> None:
+    """For a wrapper's `except` clause, so that the job's traceback is as without us."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
 def describe(value: object) -> str:
     """`str(value)` as valid Unicode, even where the value's `__str__` raises."""
     try:

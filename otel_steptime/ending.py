@@ -48,7 +48,7 @@ class Ending:
         self._publish(done=False)
         if printing:  # before the wait for the collector, which is what may hang
             with guard("printing the summary"), own_imports():
-                console.print_summary(self.summary)
+                console.print_summary(self.summary, full=self.settings.print_summary == "full")
         self.spans.close(self.settings.exit_timeout, lambda: deadline() - _LAST_WORDS_S)
         self._settle_export(self.spans.export(ended_spans))
         self._publish(done=True)

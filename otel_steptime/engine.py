@@ -20,7 +20,9 @@ from otel_steptime.fold.finished import Sink
 from otel_steptime.fold.fold import Fold, TapeReader
 from otel_steptime.overhead import Overhead
 from otel_steptime.process import process
+from otel_steptime.ranks import launch
 from otel_steptime.ranks.group import Group
+from otel_steptime.record import system
 from otel_steptime.record.collector import CollectorProbe, collect_if_nearly_due
 from otel_steptime.record.compiles import CompileProbe
 from otel_steptime.record.recorder import Probe, Recorder
@@ -65,10 +67,15 @@ class Engine:
         self._compiles = CompileProbe(clock)
         probes: list[Probe] = [CollectorProbe(clock), self._compiles]
         probes += filter(None, [devices.memory])
+        if system.AVAILABLE and settings.clock is None:
+            probes.append(system.SystemProbe())
+        self._cores = system.usable_cores() / launch.ranks_on_this_host()
         recorder = self.recorder = Recorder(clock, devices.timer, probes, nvtx=settings.nvtx)
         if devices.syncs:
             recorder.step_watchers.append(devices.syncs.before_step)
-        self.spans = SpanSink(self.identity, settings.trace_every, settings.trace_ranks)
+        self.spans = SpanSink(
+            self.identity, settings.trace_every, settings.trace_ranks, recorder.epoch_ns
+        )
         self.spans.outboxes += [Outbox(each, batching) for each in self._destinations(targets)]
         self.processor = SummaryProcessor(settings.warmup_steps)
         self.processor.receipts = self.spans.receipt
@@ -218,7 +225,7 @@ class Engine:
         totals.identity = self.identity
         totals.export = self.spans.export(self.processor.calls)
         totals.data_parallel_size = self.settings.data_parallel_size
-        totals.finished = finished
+        totals.finished, totals.cores = finished, self._cores
         totals.notes += self.notes + [_INTERRUPTED] * self.reader.placer.lost_some
         self._devices.describe(totals)
         self._overhead.describe(totals)

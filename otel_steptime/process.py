@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -38,6 +39,9 @@ class Process:
         self.modules_at_collection = 0
         self.background_ns = 0  # the CPU time of our threads' work
         self.worth_printing: Callable[[Any], bool] = lambda summary: True
+        self.batch_timer: Any = None  # in a DataLoader's worker
+        self.watched_loaders: MutableMapping[Any, Any] = weakref.WeakKeyDictionary()
+        self.loader_watches: MutableMapping[int, Any] = weakref.WeakValueDictionary()  # by id
         self.warned: set[object] = set()
         self.strict_error: Exception | None = None  # raised on a thread of ours, for shutdown
         self.instrumentation: Any = None  # what `instrument()` returned
@@ -45,7 +49,7 @@ class Process:
 
     def start(self) -> Recorder | None:
         """For a section that finds no recorder: begins the run that is due, if any."""
-        if self.disabled:
+        if self.disabled or self.batch_timer:
             return None
         from otel_steptime import run
 

@@ -149,7 +149,12 @@ class Settings:
         "the path of a folder",
         "where the run is saved (runs/NAME-TIME)",
     )
-    print_summary: bool = _setting(True, *_FLAG, "print the report at the end")
+    print_summary: bool | Literal["full"] = _setting(
+        True,
+        lambda v: "full" if str(v).lower() == "full" else _flag(v),
+        "true, false or 'full'",
+        "print the report at the end; 'full' prints every table",
+    )
     clock: Clock | None = _setting(
         None,
         lambda v: _require(type(v()) is int, v),

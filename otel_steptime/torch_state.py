@@ -89,6 +89,20 @@ def in_dataloader_worker() -> bool:
     return get_worker_info is not None and get_worker_info() is not None
 
 
+def on_each_fetcher(made: Callable[[Any], None]) -> Callable[[], None]:
+    """Has `made` see each object that makes a loader's batches. Returns what undoes that."""
+    # Private: the public way is to wrap the data set, which `get_worker_info` would show the job.
+    kinds = modules["torch.utils.data.dataloader"]._DatasetKind
+    original = kinds.create_fetcher
+
+    def create(*args: Any, **kwargs: Any) -> Any:
+        made(fetcher := original(*args, **kwargs))
+        return fetcher
+
+    kinds.create_fetcher = staticmethod(create)
+    return functools.partial(setattr, kinds, "create_fetcher", staticmethod(original))
+
+
 def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(modules.get("torch"), "Tensor", ()))
 

@@ -35,7 +35,7 @@ def calls_in_a_step(train):
     return calls / STEPS
 
 
-@pytest.mark.parametrize(("timing", "limit"), [("host", 106), ("events", 162)])
+@pytest.mark.parametrize(("timing", "limit"), [("host", 116), ("events", 171)])
 def test_a_step_of_five_sections(start, timing, limit):
     clock = FakeClock()
     start(clock=clock, device=SimulatedDevice(clock), timing=timing, trace_every=32)
@@ -61,4 +61,4 @@ def test_an_instrumented_step(start):
             optimizer.step()
 
     with st.instrument():
-        assert calls_in_a_step(train) < 215
+        assert calls_in_a_step(train) < 262

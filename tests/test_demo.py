@@ -12,6 +12,7 @@ def test_the_demo_learns_and_its_summary_agrees_with_a_stopwatch(tmp_path):
     out, err = python(ROOT / "examples/demo.py", "--steps", 60, "--stopwatch", watch, env=env)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", out)]
     assert losses[-1] < losses[0] and "Loop eval" in err
+    assert len(err.strip().splitlines()) <= 45
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     by_hand = json.loads(watch.read_text())
     assert rows(summary)["train"]["total_s"] == approx(by_hand["loop"], rel=0.02)

@@ -45,7 +45,7 @@ def report(args: Namespace) -> int:
         summary = load_summary(args.path, args.run)
         with _output(args.output) as file:
             if kind == "text":
-                print(text.render(summary, text.Style.of(file)), file=file)
+                print(text.render(summary, text.Style.of(file), full=args.full), file=file)
             elif kind == "json":
                 print(json.dumps(summary.to_dict(), indent=1, allow_nan=False), file=file)
             else:

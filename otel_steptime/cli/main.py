@@ -75,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--format", choices=("text", "json", "markdown", "html"), help="default: by FILE, else text"
     )
+    report.add_argument("--full", action="store_true", help="every table, not just one screen")
     report.add_argument("-o", "--output", type=Path, metavar="FILE")
 
     compare = command("compare", "show what got faster or slower", "runs/a runs/b --fail-above 5%")

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from opentelemetry.context import Context
 
 from otel_steptime.fold.tree import Node
-from otel_steptime.record.tape import Notes, Outcome, StepId
+from otel_steptime.record.tape import LoaderFacts, MadeBatch, Notes, Outcome, StepId
 
 NO_NOTES = Notes()
 
@@ -51,6 +51,8 @@ class FinishedStep(NamedTuple):
     uncounted: frozenset[str]  # units whose amount is unknown
     origins: Mapping[str, str]  # of the counts that the script did not give, in words
     readings: Mapping[str, int]  # what each probe grew by, where it did
+    expected_ns: int | None  # by recent steps with as much work
+    batches: Sequence[tuple[LoaderFacts, MadeBatch]]
 
     @property
     def gc_ns(self) -> int:

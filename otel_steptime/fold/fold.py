@@ -17,6 +17,7 @@ from otel_steptime.diagnostics import guard
 from otel_steptime.fold import intervals
 from otel_steptime.fold.device_times import DeviceClocks, count_ready
 from otel_steptime.fold.finished import NO_NOTES, Batch, FinishedSection, FinishedStep, Sink, Trace
+from otel_steptime.fold.pace import Pace, work_of
 from otel_steptime.fold.placing import StepPlacer
 from otel_steptime.fold.tally import MAX_TRACE_SPANS, OpenTrace, Tally
 from otel_steptime.fold.tree import Node, Tree
@@ -106,6 +107,7 @@ class Fold:
         self._blocks: Iterator[Block] = iter(())
         self._batch: Any = Batch([], [], [])
         self._due: list[tuple[Sink, Batch]] = []
+        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
         self._steps_so_far: defaultdict[str, int] = defaultdict(int)
 
     def add(self, blocks: list[Block], count: int | None = None) -> None:
@@ -186,8 +188,8 @@ class Fold:
         overlap = above.occupy(start, busy_until)
 
         notes = block.notes or NO_NOTES
-        if notes.input_tokens:
-            trace.add_tokens(notes.input_tokens)
+        if notes is not NO_NOTES and not block.is_step:
+            trace.take_notes(notes)
         fields = (
             node, start, busy_until - start, key, above.key, block.outer, trace.step, device,
             outcome, block.pause, overlap, spill, notes,
@@ -243,8 +245,8 @@ class Fold:
             if block.end_mark is not None:
                 start, end, _ = self._clocks.times(block, end, self._offset(block, above))
             above.add_pause(start, end)
-        elif block.notes.input_tokens:
-            above.trace.add_tokens(block.notes.input_tokens)
+        elif block.name != "remark":
+            above.trace.take_notes(block.notes)
         elif above.trace.notes is not None and not above.trace.ended:
             above.trace.notes.absorb(block.notes)
 
@@ -288,9 +290,12 @@ class Fold:
         data_ns = own.category_wait_ns if own.named_wait_ns is None else own.named_wait_ns
         other_ns = max(0, time_ns + own.overlap_ns - own.children_ns)
         completed = section.outcome is _DONE and (notes.status is None or not notes.failed)
+        if own.trace.starts_epoch:
+            readings = {**readings, "epoch_start": 1}
+        expected_ns = self._paces[step.loop].expect(time_ns, work_of(counts))
         fields = (
             step, section, inside, completed, warmup, time_ns, paused_ns, data_ns, other_ns,
-            own.parts, counts, uncounted, origins, readings,
+            own.parts, counts, uncounted, origins, readings, expected_ns, own.trace.batches,
         )  # fmt: skip
         return tuple.__new__(FinishedStep, fields)
 

@@ -24,6 +24,7 @@ def use_of(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -> tuple
     evaluating = memory.eval_batch is not None and memory.eval_batch.pass_id == fetch.pass_id
     measured = graphed = backward = False  # a forward without gradients, one with them, a backward
     repeated = left = spent = False  # `spent`: the pass is over, and its batches have been used
+    in_eval_mode = False
     for index in range(at + 1, len(facts)):
         fact = facts[index]
         quiet = not (graphed or backward) and (measured or not fetch.gradients)
@@ -34,6 +35,7 @@ def use_of(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -> tuple
         if fact.kind is Kind.FORWARD:
             if spent or (quiet and evaluating and fact.gradients):
                 break
+            in_eval_mode = in_eval_mode or not fact.training
             graphed, measured = graphed or fact.gradients, measured or not fact.gradients
         elif fact.kind is Kind.BACKWARD:
             if quiet and evaluating:
@@ -50,7 +52,7 @@ def use_of(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -> tuple
         elif fact.kind is Kind.FETCH:
             again = fact.pass_id == fetch.pass_id
             back_to_training = fact.source in memory.loaders and not known
-            if back_to_training and (repeated or left or quiet):
+            if (back_to_training and (repeated or left or quiet)) or (left and in_eval_mode):
                 break
             if not backward and (left or (quiet and (evaluating or (again and measured)))):
                 break

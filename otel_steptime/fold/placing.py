@@ -149,7 +149,8 @@ class StepPlacer:
 
     def _play(self, block: Block, role: Role) -> None:
         loop = role.loop
-        self._readings = block.readings_before or self._readings
+        remark = block.readings_after if block.hidden and block.name == "remark" else None
+        self._readings = block.readings_before or remark or self._readings
         if role.ends_eval:
             self._close_before(block, "eval", role.ends_eval)
             self._close_before(block, "rollout", Outcome.DONE)

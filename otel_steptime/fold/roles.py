@@ -50,6 +50,7 @@ class Memory:
     by_hand: bool = False  # the weights are updated with no optimizer
     clears: bool = False  # and the script has been seen to clear its gradients
     unused: tuple[Fact, ...] = ()  # batches that were fetched to train on, oldest first
+    joins_loaders: bool = False  # a step's model has had just what several loaders gave
     callers_before: frozenset[Caller] = frozenset()  # in the last step
     # The open step of train.
     begun: bool = False  # it has had a fact of its own

@@ -23,6 +23,10 @@ def take_samples(memory: Memory, *, more_follows: bool) -> tuple[int | None, str
         return None, unclear.origin
     totals = list(itertools.accumulate(batch.size or 0 for batch in batches))
     calls, first = sum(fact.total or 0 for fact in learnt), batches[0]
+    if len({batch.source for batch in batches}) > 1:
+        memory.joins_loaders = totals[-1] == calls
+    elif memory.joins_loaders and calls > totals[-1]:  # as with `itertools.cycle`
+        return calls, "the model's input, since one loader's batches are used again"
     if totals[-1] not in (inputs, calls) and len({batch.pass_id for batch in batches}) == 1:
         if inputs == calls and inputs in totals:  # the rest was read ahead
             memory.unused = batches[totals.index(inputs) + 1 :]

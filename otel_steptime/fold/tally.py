@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from otel_steptime.fold import intervals
 from otel_steptime.fold.finished import FinishedSection
 from otel_steptime.fold.tree import Node
-from otel_steptime.record.tape import Block, InputTokens
+from otel_steptime.record.tape import Block, InputTokens, LoaderFacts, MadeBatch, Notes
 
 MAX_TRACE_SPANS = 1000
 
@@ -16,6 +16,8 @@ class OpenTrace:
     """The sections so far of one step, or of one outermost section."""
 
     tokens: InputTokens | None = None
+    starts_epoch = False
+    batches: tuple[tuple[LoaderFacts, MadeBatch], ...] = ()
 
     def __init__(self, root: Block, key: Hashable) -> None:
         self.key = key
@@ -27,7 +29,15 @@ class OpenTrace:
         self.left_out = 0
         self.full_at = 0  # the serial of the section that took the last place
 
-    def add_tokens(self, call: InputTokens) -> None:
+    def take_notes(self, notes: Notes) -> None:
+        """Of a fetch or a module's call, which say something of the step."""
+        self.starts_epoch |= notes.starts_epoch
+        if notes.made and len(self.batches) < MAX_TRACE_SPANS:
+            self.batches += (notes.made,)
+        if notes.input_tokens:
+            self._add_tokens(notes.input_tokens)
+
+    def _add_tokens(self, call: InputTokens) -> None:
         """Those of the first model that learns count, or else of the first that runs."""
         known = self.tokens
         if known is None or call.gradients > known.gradients:

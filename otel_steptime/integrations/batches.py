@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import sys
 import weakref
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from otel_steptime import torch_state
-from otel_steptime.diagnostics import guard
-from otel_steptime.integrations.patches import hide_our_frame
+from otel_steptime.diagnostics import guard, hide_our_frame
 from otel_steptime.integrations.prefetch import Prefetching
 from otel_steptime.process import process
 from otel_steptime.record.batch_size import PassSizes
+from otel_steptime.record.loader_watch import LoaderWatch, note_fetch
 from otel_steptime.record.remarks import Remark
 from otel_steptime.record.tape import Edge, Fact, Kind
 
@@ -37,17 +39,18 @@ class Loaders:
         self._starting: set[int] = set()  # the threads that are inside an `__iter__`
 
     def install(self, base: type) -> None:
-        def constructing(original: Any) -> Any:
-            def construct(loader: Any, *args: Any, **kwargs: Any) -> None:
+        def setting(original: Any) -> Any:
+            # A subclass that is defined later may skip DataLoader's `__init__`, but never this.
+            def set_attribute(loader: Any, name: str, value: Any) -> None:
                 with _GUARD:
                     self._wrap(type(loader))
                 try:
-                    original(loader, *args, **kwargs)
+                    original(loader, name, value)
                 except BaseException as error:
                     hide_our_frame(error)
                     raise
 
-            return construct
+            return set_attribute
 
         def accelerate(module: Any) -> None:  # these only claim to be subclasses
             self._wrap(module.DataLoaderShard)
@@ -57,7 +60,7 @@ class Loaders:
         for each in classes:
             classes += each.__subclasses__()
             self._wrap(each)
-        self.phases.patches.wrap(base, "__init__", constructing)
+        self.phases.patches.wrap(base, "__setattr__", setting)
         self.phases.patches.when_imported("accelerate.data_loader", accelerate)
 
     def _wrap(self, kind: type) -> None:
@@ -74,16 +77,18 @@ class Loaders:
             idle = outermost and phases.watchers and not busy and not torch_state.compiling()
             recorder = process.recorder or process.start() if idle else None
             began = recorder.edge() if recorder else None
+            watch = LoaderWatch.of(loader) if recorder else None
             try:
                 self._starting.add(thread)
-                iterator = original(loader)
+                with _starting(watch, loader):
+                    iterator = original(loader)
             except BaseException as error:
                 hide_our_frame(error)
                 raise
             finally:
                 if outermost:
                     self._starting.discard(thread)
-            return Batches(self, loader, iterator, began) if began else iterator
+            return Batches(self, loader, iterator, began, watch) if began else iterator
 
         return iterate
 
@@ -94,16 +99,28 @@ class Loaders:
         return 0, next(self._ids)
 
 
+def _starting(watch: LoaderWatch | None, loader: Any) -> AbstractContextManager[None]:
+    recorder = process.recorder
+    return watch.starting(loader, recorder.clock) if watch and recorder else nullcontext()
+
+
 class Batches(Iterator[Any]):
     _loaders: Loaders
     _sizes: PassSizes
+    _watch: LoaderWatch | None
+    _lazy: Any  # the loader, until a generator's first fetch starts its workers
     _made: tuple[Edge, int, int] | None  # until the first fetch: when `iter()` began and ended
     _ids: tuple[int, int]  # of its loader and of this pass
     _ended = True  # until it is set up
 
-    def __init__(self, loaders: Loaders, loader: Any, iterator: Any, began: Edge) -> None:
+    def __init__(
+        self, loaders: Loaders, loader: Any, iterator: Any, began: Edge, watch: LoaderWatch | None
+    ) -> None:
         made = began, process.recorder.clock() if process.recorder else 0, loaders.phases.begun
-        vars(self).update(_loaders=loaders, _iterator=iterator, _made=made)
+        vars(self).update(_loaders=loaders, _iterator=iterator, _made=made, _watch=watch)
+        vars(self).update(_lazy=loader if inspect.isgenerator(iterator) else None)
+        if watch:
+            watch.forget()
         vars(self).update(_ids=loaders.ids(loader), _sizes=PassSizes(loader), _ended=False)
 
     def __next__(self) -> Any:
@@ -116,11 +133,18 @@ class Batches(Iterator[Any]):
         try:
             if prefetching:
                 prefetching.watch()
-            batch = next(self._iterator)
+            if self._lazy is None:
+                batch = next(self._iterator)
+            else:
+                loader, self._lazy = self._lazy, None
+                with _starting(self._watch, loader):
+                    batch = next(self._iterator)
             size, origin = self._sizes.of(batch)
             gradients = sys.modules["torch"].is_grad_enabled()
             fact = Fact(Kind.FETCH, gradients, size, *self._ids, bool(made), False, origin)
             if entered:
+                if phases.phase is not None:
+                    note_fetch(phases.phase, self._watch, batch, first=bool(made))
                 phases.leave(fact=fact)
                 phases.tell_fetched(batch, fact)
             elif prefetching:

@@ -155,7 +155,7 @@ class ModuleCalls:
             self.sizes.add(id(module), size)
             if model.learns and not self._phases.has_optimizer and self.learner is None:
                 self.learner = next((p for p in module.parameters() if p.requires_grad), None)
-            return _fact(Kind.FORWARD)
+            return _fact(Kind.FORWARD, training=module.training)
         source = id(module) if model.learns else 0
         return _fact(Kind.FORWARD, False, size[0], source, origin=size[1], training=module.training)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import traceback
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
@@ -34,28 +35,41 @@ class _Steps(TrainerSteps):
         super().__init__()
         self.seen: set[str] = set()  # the phases of this step of training
         self.batches = 0
-        self._fetched: dict[bool, dict[int, deque[Size]]] = {False: {}, True: {}}  # by loader
+        self.starting: Loop | None = None  # whose pass has had no batch yet
+        self._fetched: dict[bool, dict[int, deque[Size]]] = {False: {}, True: {}}  # by pass
+        self._latest_pass: dict[int, int] = {}  # by loader
 
     def before_phase(self, recorder: Recorder, name: str, began: Edge | None) -> None:
+        if self.starting and name == "data" and _lightning_is_fetching():
+            self.starting.restart(began)  # what the script's hooks did until now was no step
+            self.starting = None
         self.seen.add(name)
 
     def fetched(self, batch: Any, fact: Fact) -> None:
         passes = self._fetched[self.eval.running]
-        if fact.first:
-            passes[fact.source] = deque(maxlen=64)
-        passes.get(fact.source, deque()).append((fact.size, fact.origin))
+        if fact.first and _lightning_is_fetching():
+            passes.pop(self._latest_pass.get(fact.source, 0), None)
+            passes[fact.pass_id], self._latest_pass[fact.source] = deque(maxlen=64), fact.pass_id
+        passes.get(fact.pass_id, deque()).append((fact.size, fact.origin))
 
     def add_batch(self, loop: Loop, batch: Any) -> None:
         """It holds one batch from each loader, and Lightning may have read further."""
         self.batches += loop is self.train
+        self.starting = None
         passes = self._fetched[loop is not self.train]
         for size in [sizes.popleft() for sizes in passes.values() if sizes] or [size_of(batch)]:
             loop.add_batch(size)
 
     def begin_eval(self, name: str) -> None:
         self._fetched[True].clear()
-        self.eval = Loop(name)
+        self.eval = self.starting = Loop(name)
         self.eval.begin()
+
+
+def _lightning_is_fetching() -> bool:
+    """As opposed to a hook of the script's, which may read any loader."""
+    stack = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_filename.endswith("combined_loader.py") for frame, _ in stack)
 
 
 def _logger_step(trainer: Any) -> int:
@@ -91,6 +105,7 @@ class StepTimeCallback(Callback):
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._steps.train.restart()
+        self._steps.starting = self._steps.train
         self._steps.seen.clear()
 
     def on_train_batch_start(

@@ -107,11 +107,6 @@ class InstanceOnly:
         return hash(self._original)
 
 
-def hide_our_frame(error: BaseException) -> None:
-    if error.__traceback__ is not None:
-        error.__traceback__ = error.__traceback__.tb_next
-
-
 def _apply(patch: Callable[[Any], None], module: Any) -> None:
     with guard(f"instrumenting {module.__name__}"), own_imports():
         patch(module)

@@ -10,9 +10,9 @@ from threading import get_ident
 from typing import Any
 
 from otel_steptime import torch_state
-from otel_steptime.diagnostics import guard
+from otel_steptime.diagnostics import guard, hide_our_frame
 from otel_steptime.integrations.forward import ModuleCalls
-from otel_steptime.integrations.patches import Patches, hide_our_frame
+from otel_steptime.integrations.patches import Patches
 from otel_steptime.integrations.torch_hooks import TorchHooks
 from otel_steptime.interrupts import try_from_entry
 from otel_steptime.process import process
@@ -42,8 +42,10 @@ class Watcher:
 def _new_phase(name: str, recorder: Recorder, by_hand: bool) -> Section:
     phase = Section(name, _CATEGORIES.get(name), None, name == "checkpoint")
     phase.needs_stop = False
-    if name in ("data", "optimizer") or (by_hand and name == "backward"):  # a step may end here
-        phase.plain, phase.reads_probes = False, True
+    if name == "data":
+        phase.plain, phase.reads_before = False, True
+    elif name == "optimizer" or (by_hand and name == "backward"):
+        phase.plain, phase.reads_after = False, True
     section: Any = get_context().get(recorder.key)
     while section is not None and not section.is_step:
         if section.name == name and section.end_ns is None:  # the script times this phase itself
@@ -142,7 +144,7 @@ class Phases:
         else:
             outcome = Outcome.DONE if happened else Outcome.DISCARDED
             phase.finish(None if phase.hidden else error, outcome)
-        if inferred and fact is not None and phase.reads_probes:
+        if inferred and fact is not None and (phase.reads_before or phase.reads_after):
             self._step_may_end(recorder, phase)
 
     def _step_may_end(self, recorder: Recorder, phase: Section) -> None:

@@ -41,11 +41,11 @@ class Loop:
             if tokens:
                 values.add_input_tokens(self._step.noted(), 0, True, *tokens)
 
-    def restart(self) -> None:
+    def restart(self, at: Edge | None = None) -> None:
         """What the trainer has done since the last step was no step, unless it has a batch."""
         if self.running and not self._has_batch:
             self.end()
-            self.begin()
+            self.begin(at=at)
 
     def next_step(self) -> None:
         if self.running:

@@ -45,6 +45,11 @@ def detect() -> Launch:
     return Launch()
 
 
+def ranks_on_this_host() -> int:
+    """Those that share its cores. Slurm gives each task cores of its own."""
+    return number("LOCAL_WORLD_SIZE") or number("OMPI_COMM_WORLD_LOCAL_SIZE") or 1
+
+
 def attempt() -> int:
     return number("TORCHELASTIC_RESTART_COUNT") or 0
 

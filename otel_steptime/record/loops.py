@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +15,7 @@ from otel_steptime.process import process
 from otel_steptime.record import values
 from otel_steptime.record.batch_size import PassSizes
 from otel_steptime.record.callsite import CallSite
+from otel_steptime.record.loader_watch import LoaderWatch, note_fetch
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.section import Section
 from otel_steptime.record.step import OpenEndedStep, Step, open_steps
@@ -83,13 +85,21 @@ class Source(Generic[T]):
     def __init__(self, iterable: Iterable[T]) -> None:
         self._iterable = iterable
         self._iterator: Iterator[T] | None = None
+        self._watch: LoaderWatch | None = None
 
-    def take(self) -> T:
+    def take(self, recorder: Recorder | None = None) -> T:
         """The next item, or EMPTY."""
-        if self._iterator is None:
+        if self._iterator is not None:
+            item: T = next(self._iterator, EMPTY)
+            return item
+        watch = self._watch = LoaderWatch.of(self._iterable) if recorder else None
+        with (
+            watch.starting(self._iterable, recorder.clock) if watch and recorder else nullcontext()
+        ):
             self._iterator = iter(self._iterable)
-        item: T = next(self._iterator, EMPTY)
-        return item
+            if watch:
+                watch.forget()
+            return self.take()
 
     def fetch(self, recorder: Recorder) -> T:
         """`take`, timed."""
@@ -100,10 +110,13 @@ class Source(Generic[T]):
         if recorder.on_fetch:
             recorder.on_fetch("before_data", loop)
         with Section("data") as wait:
-            item = self.take()
+            first = self._iterator is None
+            item = self.take(recorder)
             if item is EMPTY:
                 wait._cut_short = True
                 wait.finish(outcome=Outcome.DISCARDED)
+            elif first or self._watch:
+                note_fetch(wait, self._watch, item, first=first)
         if recorder.on_fetch and item is not EMPTY:
             recorder.on_fetch("after_data", loop)
         return item

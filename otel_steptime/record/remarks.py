@@ -20,7 +20,7 @@ class Remark(Section):
     """No section, but a place on the tape for a fact, or for notes on the step around it."""
 
     hidden = True
-    reads_probes = True  # a step may end here
+    reads_after = True
 
     def __init__(self, fact: Fact | None = None) -> None:
         super().__init__("remark")

@@ -63,7 +63,7 @@ class Section(LazySpan):
     _ranges: profiler.Ranges | None = None
     _cut_short = False  # something else ended it, so its own stop is no mistake
     becomes_current = True
-    reads_probes = False
+    reads_before = reads_after = False  # the probes, since a step may begin or end there
     needs_stop = True  # whether it is up to the user to end it
 
     def __init__(
@@ -88,6 +88,8 @@ class Section(LazySpan):
             return self
         recorder = process.recorder or process.start()
         if recorder is None:
+            if process.batch_timer:
+                process.batch_timer.enter(self.name, self)
             return self
         if self._entered:
             return self._enter_copy()
@@ -171,13 +173,13 @@ class Section(LazySpan):
             values.set_attributes(self.noted(), self._attributes)
         if (recorder.nvtx or profiling()) and not self.hidden:
             self._ranges = profiler.Ranges(self.name, nvtx=recorder.nvtx)
-        if self.pause or self.reads_probes:
+        if self.pause or self.reads_before:
             self.readings_before = recorder.read_probes()
         return context if self.becomes_current and not self.hidden else self.outer or Context()
 
     def _conclude(self, outcome: Outcome, error: Exception | None) -> None:
         self.outcome, self.plain = outcome, False
-        if self.readings_before is not None:
+        if self.pause or self.reads_after:
             self.readings_after = self._recorder.read_probes()
         if self._ranges is not None:
             self._ranges.close()
@@ -226,6 +228,8 @@ class Section(LazySpan):
     def finish(self, error: BaseException | None = None, outcome: Outcome = _DONE) -> None:
         """End this section, and those inside it that were left running."""
         if self.outer is None:
+            if process.batch_timer:
+                process.batch_timer.leave(self)
             return
         if error is not None and process.signals:  # it may only be the echo of a fatal signal
             process.signals.report_if_signalled()

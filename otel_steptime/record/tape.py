@@ -84,6 +84,24 @@ class Pending(Protocol):
     def give_up(self) -> None: ...
 
 
+class LoaderFacts(NamedTuple):
+    workers: int
+    persistent: bool
+    batch_size: int | None
+
+
+class MadeBatch(NamedTuple):
+    """What it took to make one batch."""
+
+    worker: int | None  # None for the job's own process
+    began_ns: int  # since 1970
+    time_ns: int
+    parts: dict[tuple[str, ...], int]  # empty where only the whole was timed
+    cpu_ns: int
+    core_wait_ns: int
+    disk_bytes: int
+
+
 class InputTokens(NamedTuple):
     module: int
     gradients: bool
@@ -108,6 +126,8 @@ class Notes:
     batch_origin = ""  # of that, in words
     batch_unclear = False
     input_tokens: InputTokens | None = None  # of a module's call. It stands in likewise
+    made: tuple[LoaderFacts, MadeBatch] | None = None  # of a fetch
+    starts_epoch = False  # of a fetch
     last_number: int | None = None  # the number that the step's loop will stop at
     stated: StatedStep | None = None
 

@@ -19,9 +19,12 @@ def render(summary: Summary) -> str:
     if not summary.sections:
         return _text(tables.nothing_recorded(summary))
     name, facts = tables.headline(summary)
-    parts = [f"# {_text(name)}", _text(facts)]
+    parts = [f"# {_text(name)}", _text(facts), *map(_text, tables.answer(summary)[:-1])]
     if summary.findings:
-        items = (f"- **{_text(each.kind)}**: {_text(each.message)}" for each in summary.findings)
+        items = (
+            f"- **{_text(each.kind)}**: {_text(tables.finding_text(each))}"
+            for each in summary.findings
+        )
         parts += ["## Findings", "\n".join(items)]
     for panel in tables.panels(summary):
         if panel.title:

@@ -10,13 +10,13 @@ from statistics import median
 from typing import TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
-from otel_steptime.stats.model import Loop, SectionRow, StepPart, Summary, Times
+from otel_steptime.stats.model import Finding, Loader, Loop, SectionRow, StepPart, Summary, Times
 from otel_steptime.stats.totals import Path
 from otel_steptime.stats.units import duration, percent, rate, size, source_line
 
 Item = TypeVar("Item", SectionRow, StepPart)
-_MAX_SIBLINGS = 24
-_MAX_ROWS = 200
+_ROOM = {True: (24, 200), False: (8, 16)}  # in the full report or not: rows a level, and in all
+_MAX_FINDINGS = 3
 _MAX_CATEGORY_ROWS = 20
 _MAX_LOOPS = 8
 _OVERLAP = " *"
@@ -73,16 +73,73 @@ def headline(summary: Summary) -> tuple[str, str]:
     return run.service or "run", ", ".join(facts)
 
 
-def panels(summary: Summary) -> list[Panel]:
-    loops = list(summary.loops.items())
-    result = [_sections(summary)]
-    result += [_loop(name, loop, summary) for name, loop in loops[:_MAX_LOOPS]]
-    if len(loops) > _MAX_LOOPS:
-        result.append(Panel(notes=[f"{len(loops) - _MAX_LOOPS:,} more loops are in the JSON."]))
+def answer(summary: Summary) -> list[str]:
+    """The report's first lines: how fast the main loop is, and the one thing to do."""
+    name, lines = summary.run.main_loop, []
+    if name is not None:
+        lines.append(f"{name}: {_pace(summary.loops[name])}.")
+    first = next((each for each in summary.findings if _matters(each)), None)
+    return [*lines, finding_text(first) if first else "Nothing stands out."]
+
+
+def finding_text(finding: Finding) -> str:
+    at_most = "up to " * (finding.kind == "launch_bound")
+    gain = f" A fix would save {at_most}{percent(finding.saves_share)} of the run."
+    return finding.message + gain * bool(finding.saves_share)
+
+
+def other_findings(summary: Summary, *, full: bool) -> list[tuple[str, str]]:
+    """Each as its kind and its text. Unless `full`, the small ones are one line."""
+    large = [each for each in summary.findings if _matters(each)]
+    small = [each for each in summary.findings if not _matters(each)]
+    shown = large[1:] + small if full else large[1:_MAX_FINDINGS]
+    lines = [(each.kind, finding_text(each)) for each in shown]
+    if more := 0 if full else len(large[_MAX_FINDINGS:]):
+        lines.append(("more", f"{more:,} more are in the full report."))
+    if small and not full:
+        kinds = ", ".join(dict.fromkeys(each.facts.get("cause") or each.kind for each in small))
+        lines.append(("minor", f"{_plural(len(small), 'finding')} under 1% of the run: {kinds}."))
+    return lines
+
+
+def _matters(finding: Finding) -> bool:
+    return finding.saves_share is None or finding.saves_share >= 0.01
+
+
+def _pace(loop: Loop) -> str:
+    steady = {unit: rates.mean for unit, rates in loop.throughput.items()}
+    rates = steady if loop.steady_steps else loop.throughput_with_warmup
+    if not rates.get("steps"):
+        return "no step was completed" if not loop.steady_steps else "its steps took no time"
+    words = [f"{duration(loop.step_s.mean or 1 / (rates['steps'] or 1))} a step"]
+    units = [unit for unit in rates if unit != "steps" and rates[unit] is not None]
+    words += [f"{rate(rates[unit])} {unit}/s" for unit in units[:3] or ["steps"]]
+    if loop.data_share is not None:
+        words.append(f"{percent(loop.data_share)} waiting for data")
+    return ", ".join(words) + " (warm-up included)" * (not loop.steady_steps)
+
+
+def panels(summary: Summary, *, full: bool = True) -> list[Panel]:
+    main, result = summary.run.main_loop, [_sections(summary, full)]
+    names = sorted(summary.loops, key=lambda name: name != main)
+    shown = names[: _MAX_LOOPS if full else 4]
+    result += [_loop(name, summary, full) for name in shown if full or name == main]
+    minor = [name for name in shown if not full and name != main]
+    lines = [
+        f"Loop {n}  {_plural(summary.loops[n].steps, 'step')}: {_pace(summary.loops[n])}."
+        for n in minor
+    ]
+    if len(names) > len(shown):
+        lines.append(f"{len(names) - len(shown):,} more loops are in the JSON.")
+    if full:
+        result += map(_loader, summary.loaders)
     if summary.ranks:
-        result.append(_ranks(summary))
-    result.append(_categories(summary))
-    if notes := list(_notes(summary)):
+        result.append(_ranks(summary, full))
+    if full:
+        result.append(_categories(summary))
+    elif ratios := _category_ratios(summary):
+        lines.append(f"Categories: {ratios}.")
+    if notes := [*lines, *_notes(summary)]:
         result.append(Panel(notes=notes))
     return result
 
@@ -98,6 +155,7 @@ def _walk(
     line: Callable[[Item], Line],
     rest: Callable[[str, float], Line],
     other: Callable[[Item | None], float | None],
+    full: bool = True,
 ) -> list[Line]:
     """A tree's lines. A level too wide for a screen shows its largest, and sums the others."""
     children: defaultdict[Path, list[Item]] = defaultdict(list)
@@ -107,7 +165,8 @@ def _walk(
 
     def level(parent: Item | None, branches: tuple[bool, ...]) -> None:
         siblings = children[parent.path if parent else top]
-        room = _MAX_SIBLINGS if len(lines) < _MAX_ROWS else 0
+        room = _ROOM[full][0] if len(lines) < _ROOM[full][1] else 0
+        room += len(siblings) == room + 1  # "1 more" would take its line
         largest = {item.path for item in sorted(siblings, key=time_of, reverse=True)[:room]}
         entries: list[tuple[Line, Item | None]] = [
             (line(item), item) for item in siblings if item.path in largest
@@ -126,13 +185,29 @@ def _walk(
     return lines
 
 
-def _sections(summary: Summary) -> Panel:
+def _sections(summary: Summary, full: bool) -> Panel:
     run = summary.run
+    # A loss module's call must not halve the median of `forward`.
+    calls = {row.path: row.count for row in summary.sections}
+    in_a_step = {
+        part.path: part
+        for loop in summary.loops.values()
+        for part in loop.sections
+        if part.p50_s and calls.get(part.path, 0) > calls.get(loop.path, 0) + 1
+    }
+    steps = {loop.path for loop in summary.loops.values()}
+    inner = {
+        row.path
+        for row in summary.sections
+        if any(row.path[:-n] in steps for n in range(1, len(row.path)))
+    }
 
     def line(row: SectionRow) -> Line:
         name = row.path[-1] + _OVERLAP * row.overlapping
         name += f" ({row.errors:,} failed)" if row.errors else ""
-        times = map(duration, (row.total_s, row.p50_s, row.p95_s))
+        name += " (outside the step)" * (row.paused and row.path in inner)
+        usual = in_a_step.get(row.path, row)
+        times = map(duration, (row.total_s, usual.p50_s, usual.p95_s))
         return Line([name, f"{row.count:,}", *times, percent(row.share)], row.share, row.category)
 
     def rest(name: str, seconds: float) -> Line:
@@ -146,6 +221,7 @@ def _sections(summary: Summary) -> Panel:
         line,
         rest,
         lambda row: row.self_s if row else None,
+        full,
     )
     lines.append(
         Line(["Total" + _OVERLAP * run.overlapping, "", duration(run.total_s), "", "", ""])
@@ -155,11 +231,13 @@ def _sections(summary: Summary) -> Panel:
     if run.overlapping or any(row.overlapping for row in summary.sections):
         notes.append("* The sections under it overlap in time, and may add up to more.")
     subtitle = f"summed over {len(summary.ranks):,} ranks" if summary.ranks else "whole run"
+    subtitle += "; median and p95 are of the time in a step" * bool(in_a_step)
     table = Table(["Section", "Calls", "Total", "Median", "p95", "% total"], lines)
     return Panel("Sections", subtitle, [table], notes)
 
 
-def _loop(name: str, loop: Loop, summary: Summary) -> Panel:
+def _loop(name: str, summary: Summary, full: bool) -> Panel:
+    loop = summary.loops[name]
     left_out = {
         "warm-up": loop.warmup_steps,
         "failed": loop.failed_steps,
@@ -173,17 +251,43 @@ def _loop(name: str, loop: Loop, summary: Summary) -> Panel:
     )
     notes = []
     if not loop.steady_steps:
-        hint = " Run longer, or lower warmup_steps." if loop.warmup_steps else ""
-        notes.append(f"No steady figures: no step is left without those.{hint}")
-    if loop.data_share is not None:
-        notes.append(f"Data share: {percent(loop.data_share)} of the step is the wait for data.")
-    for unit, origin in loop.counted_from.items():
-        if "script's own" not in origin:
-            notes.append(f"The {unit} are counted from {origin}.")
-    if overall and (name == summary.run.main_loop or not loop.steady_steps):
+        notes.append(f"{_pace(loop)}.")
+        notes += ["Run longer, or lower warmup_steps, for steady figures."] * bool(
+            loop.warmup_steps
+        )
+    origins = {unit: text for unit, text in loop.counted_from.items() if "script's own" not in text}
+    if origins:
+        counted = "; ".join(f"{unit} from {text}" for unit, text in origins.items())
+        notes.append(f"Counted: {counted}.")
+    if overall and name == summary.run.main_loop and loop.steady_steps and full:
         notes.append(f"Overall (by wall time): {overall}.")
-    tables = [_figures(loop), _split(loop)] if loop.steady_steps else []
+    tables = [_figures(loop), *[_split(loop)] * full] if loop.steady_steps else []
     return Panel(f"Loop {name}", subtitle, [table for table in tables if table.lines], notes)
+
+
+def _loader(loader: Loader) -> Panel:
+    facts = [_plural(loader.workers, "worker"), f"{duration(loader.batch_s)} a batch"]
+    facts += [f"{percent(loader.busy_share)} busy"] * (loader.busy_share is not None)
+    facts += [f"{loader.workers_needed} needed"] * (loader.workers_needed is not None)
+    lines = [
+        Line(
+            [part.path[-1], duration(part.mean_s), percent(part.share)],
+            part.share,
+            "data",
+            (False,) * (len(part.path) - 1),
+        )
+        for part in loader.parts
+    ]
+    table = Table(["Making a batch", "Mean", "% batch"], lines)
+    return Panel(f"Loader of {loader.loop}", ", ".join(facts), [table] * bool(lines))
+
+
+def _category_ratios(summary: Summary) -> str:
+    shares: defaultdict[str, float] = defaultdict(float)
+    for row in summary.categories:
+        shares[row.category] += row.share_of_total or 0
+    largest = sorted(shares, key=shares.__getitem__, reverse=True)[:6]
+    return ", ".join(f"{name} {percent(shares[name])}" for name in largest if shares[name])
 
 
 def _figures(loop: Loop) -> Table:
@@ -245,7 +349,7 @@ def _categories(summary: Summary) -> Panel:
     return Panel("Categories", "self time, largest first", [table])
 
 
-def _ranks(summary: Summary) -> Panel:
+def _ranks(summary: Summary, full: bool) -> Panel:
     columns: defaultdict[str, list[tuple[float, int]]] = defaultdict(list)
     for row in summary.ranks:
         if row.step_s is not None:
@@ -254,7 +358,7 @@ def _ranks(summary: Summary) -> Panel:
             columns[path].append((seconds, row.rank))
     other = [(row.other_s, row.rank) for row in summary.ranks if row.other_s is not None]
     lines = []
-    for path, times in list(columns.items())[:_MAX_SIBLINGS] + [("Other", other)] * bool(other):
+    for path, times in list(columns.items())[: _ROOM[full][0]] + [("Other", other)] * bool(other):
         (low, fastest), (high, slowest) = min(times), max(times)
         middle = duration(median(seconds for seconds, _ in times))
         lines.append(

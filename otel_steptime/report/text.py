@@ -62,20 +62,25 @@ class Style:
         return Text(words.encode(self.encoding, "backslashreplace").decode(self.encoding), style)
 
 
-def render(summary: Summary, style: Style = Style(), *, traces: bool = True) -> str:
+def render(
+    summary: Summary, style: Style = Style(), *, traces: bool = True, full: bool = False
+) -> str:
     if not summary.sections:
         return tables.nothing_recorded(summary)
     name, facts = tables.headline(summary)
     title = Text.assemble(("steptime ", "bold cyan"), style.text(name, "bold"), "  ")
     parts: list[RenderableType] = [title + style.text(facts, "dim")]
-    parts += layout(tables.panels(summary), style)
-    if summary.findings:
-        parts += ["", Text("Findings", "bold")]
+    *pace, advice = tables.answer(summary)
+    parts += [style.text(line, "bold") for line in pace]
+    parts.append(style.text(advice, "green" if advice.startswith("Nothing") else "yellow"))
+    parts += layout(tables.panels(summary, full=full), style)
+    if others := tables.other_findings(summary, full=full):
+        parts += ["", Text("Other findings", "bold")]
         findings = Table.grid(padding=(0, 2))
         findings.add_column(no_wrap=True)
         findings.add_column(overflow="fold")
-        for finding in summary.findings:
-            findings.add_row(style.text(finding.kind, "bold yellow"), style.text(finding.message))
+        for kind, words in others:
+            findings.add_row(style.text(kind, "bold yellow"), style.text(words))
         parts.append(Padding(findings, (0, 0, 0, 2), expand=False))
     body = show(parts, style)
     line = tables.traces_line(summary) if traces else None

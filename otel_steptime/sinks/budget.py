@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from otel_steptime.fold.pace import SLOW_FACTOR, Pace, is_slow
+
 FIRST_TRACED = 100
 _FIRST_SPANS = 10_000  # or fewer steps, where each is large
 _SHARE = 0.005  # of the wall time, for routine traces; and as much again for unusual ones
@@ -9,8 +11,6 @@ _SHARE = 0.005  # of the wall time, for routine traces; and as much again for un
 SPAN_COST_NS = 150_000
 _ALLOWANCE_SPANS = 4000
 _MEMORY = 32  # the averages follow about this many traces
-_SLOW_FACTOR = 2
-_SLOW_FLOOR_NS = 1_000_000
 
 
 class Budget:
@@ -18,6 +18,7 @@ class Budget:
 
     def __init__(self, every: int | None, destinations: int) -> None:
         self.seen = 0
+        self.pace = Pace()  # of a section, since the fold has each loop's
         self._every = every
         self._stride = every or 1
         self._span_cost_ns = SPAN_COST_NS * max(1, destinations)
@@ -30,17 +31,14 @@ class Budget:
         early = ordinal < FIRST_TRACED and ordinal * self._usual_spans < _FIRST_SPANS
         return number % self._stride == 0 or (self._every is None and early)
 
-    def observe(self, time_ns: int, spans: int) -> bool:
-        """Learn from an ended trace. Returns whether it was unusually slow."""
-        usual = self._usual_ns
-        slow = self.seen >= 3 and time_ns > max(_SLOW_FACTOR * usual, usual + _SLOW_FLOOR_NS)
+    def observe(self, time_ns: int, spans: int, expected_ns: int | None) -> bool:
+        """Learn from an ended trace. Returns whether it was slow."""
+        slow = is_slow(time_ns, expected_ns)
         self.seen += 1
         weight = 1 / min(self.seen, _MEMORY)
-        if slow:  # one spike must not hide the next
-            time_ns = int(_SLOW_FACTOR * usual) + _SLOW_FLOOR_NS
-        elif self.seen <= 10 and time_ns < usual / _SLOW_FACTOR:  # nor a slow first step
-            usual = time_ns
-        self._usual_ns = usual + (time_ns - usual) * weight
+        time_ns = min(time_ns, SLOW_FACTOR * expected_ns) if slow and expected_ns else time_ns
+        early = self.seen <= 10 and time_ns < self._usual_ns / SLOW_FACTOR  # after a slow first one
+        self._usual_ns += (time_ns - self._usual_ns) * (1 if early else weight)
         self._usual_spans += (spans - self._usual_spans) * weight
         if self._allowance < _ALLOWANCE_SPANS:
             earned = time_ns * _SHARE / self._span_cost_ns

@@ -30,6 +30,7 @@ from otel_steptime.fold.finished import Batch, FinishedSection, FinishedStep, Tr
 from otel_steptime.fold.tally import MAX_TRACE_SPANS
 from otel_steptime.record.tape import Block, Outcome, StepId
 from otel_steptime.settings import variable
+from otel_steptime.sinks import worker_spans
 from otel_steptime.sinks.budget import Budget
 from otel_steptime.sinks.ids import Ids, preset_ids
 from otel_steptime.sinks.outbox import Outbox
@@ -50,6 +51,7 @@ class Parcel(NamedTuple):
     link: SpanContext | None = None  # to the section around its root
     slow: bool = False
     receipt: Receipt | None = None
+    made_in: tuple[SpanContext, ...] = ()  # the workers' spans for its batches
     counted: bool = True  # false of a notice, which is no section and goes out at once
 
     @property
@@ -58,7 +60,9 @@ class Parcel(NamedTuple):
 
 
 class SpanSink:
-    def __init__(self, identity: Identity, every: int | str, ranks: Any):
+    def __init__(self, identity: Identity, every: int | str, ranks: Any, epoch_ns: int):
+        self._epoch_ns = epoch_ns
+        self._worker_spans = 0
         self.identity = identity
         self.outboxes: list[Outbox] = []
         self._every = every if isinstance(every, int) else None
@@ -72,27 +76,36 @@ class SpanSink:
     def take(self, batch: Batch) -> None:
         if len(self._receipts) > 256:  # the summary has asked for those long ago
             self._receipts = {}
+        for step in batch.steps:
+            for _, made in step.batches:
+                self._worker_spans += worker_spans.count(made)
         for trace in batch.traces if self.outboxes else ():
-            root, step = trace.root, trace.step
-            promise = self._promised.pop(trace.key, None)
-            if root is None:
-                if trace.key in self._sent:
-                    self._send(trace, self._sent[trace.key])
-            elif root.outcome is _DISCARDED:
-                # Sections after a loop's last step, such as a save. Its id is the next step's.
-                size = sum(each.outcome is not _DISCARDED for each in trace.inside)
-                if root.step and size and self._budget(root.step.loop).afford(size):
-                    self._send(trace, self._ids.trace(trace.inside[0].key, None))
-            else:
-                budget = self._budget(step.id.loop if step else root.node.name)
-                wanted = promise[1] if promise else self._is_routine(budget, trace.key)
-                size = min(len(trace.inside) + 1, MAX_TRACE_SPANS)
-                slow = budget.observe(step.time_ns if step else root.duration_ns, size)
-                unusual = slow or trace.always_export or root.outcome is Outcome.INTERRUPTED
-                if wanted or (unusual and budget.afford(size, failed=trace.always_export)):
-                    trace_id = promise[0] if promise else self._trace_id(trace.key)
-                    if self._send(trace, trace_id, slow=slow):
-                        _remember(self._sent, trace.key, trace_id)
+            self._take(trace)
+
+    def _take(self, trace: Trace) -> None:
+        root, step = trace.root, trace.step
+        promise = self._promised.pop(trace.key, None)
+        if root is None:
+            if trace.key in self._sent:
+                self._send(trace, self._sent[trace.key])
+        elif root.outcome is _DISCARDED:
+            # Sections after a loop's last step, such as a save. Its id is the next step's.
+            size = sum(each.outcome is not _DISCARDED for each in trace.inside)
+            if root.step and size and self._budget(root.step.loop).afford(size):
+                self._send(trace, self._ids.trace(trace.inside[0].key, None))
+        else:
+            budget = self._budget(step.id.loop if step else root.node.name)
+            wanted = promise[1] if promise else self._is_routine(budget, trace.key)
+            size = min(len(trace.inside) + 1, MAX_TRACE_SPANS)
+            size += sum(worker_spans.count(made) for _, made in step.batches) if step else 0
+            time_ns = step.time_ns if step else root.duration_ns
+            expected_ns = step.expected_ns if step else budget.pace.expect(time_ns)
+            slow = budget.observe(time_ns, size, expected_ns)
+            unusual = slow or trace.always_export or root.outcome is Outcome.INTERRUPTED
+            if wanted or (unusual and budget.afford(size, failed=trace.always_export)):
+                trace_id = promise[0] if promise else self._trace_id(trace.key)
+                if self._send(trace, trace_id, slow=slow):
+                    _remember(self._sent, trace.key, trace_id)
 
     def _send(self, trace: Trace, trace_id: int, *, slow: bool = False) -> bool:
         """Queue it for each destination, and say whether any had room."""
@@ -107,10 +120,23 @@ class SpanSink:
         receipt = Receipt(f"{trace_id:032x}")
         kept = sections[:MAX_TRACE_SPANS]
         trace = trace._replace(left_out=trace.left_out + len(sections) - len(kept))
-        taken = self._queue(Parcel(trace, trace_id, kept, self._ids, link, slow, receipt))
+        made_in = self._send_batches(trace.step) if trace.step else ()
+        taken = self._queue(Parcel(trace, trace_id, kept, self._ids, link, slow, receipt, made_in))
         if taken and trace.step:
             self._receipts[trace.step.id] = receipt
         return taken
+
+    def _send_batches(self, step: FinishedStep) -> tuple[SpanContext, ...]:
+        """The traces of the workers that made its batches."""
+        roots = []
+        for index, (_, made) in enumerate(step.batches):
+            if made.worker is not None:
+                key = ("batch", step.id, index)
+                sections = worker_spans.sections(made, key, self._epoch_ns)
+                trace, trace_id = Trace(key, sections[0], sections[1:]), self._trace_id(key)
+                if self._queue(Parcel(trace, trace_id, sections, self._ids)):
+                    roots.append(_context(trace_id, self._ids.span(key)))
+        return tuple(roots)
 
     def send_notice(self, notice: FinishedSection) -> None:
         """A span that is no section, and so is not counted."""
@@ -163,7 +189,8 @@ class SpanSink:
             outbox.close(patience_s, deadline)
 
     def export(self, ended: int) -> Export:
-        """The fate of the `ended` spans at the first destination."""
+        """The fate of the `ended` sections' spans, and the workers', at the first destination."""
+        ended += self._worker_spans
         return self.outboxes[0].count(ended) if self.outboxes else Export(not_traced=ended)
 
 
@@ -218,6 +245,7 @@ class SpanMaker:
         if section is trace.root:
             if link := foreign if foreign and foreign.is_valid else parcel.link:
                 links.append(Link(link))
+            links += map(Link, parcel.made_in)
             if self._launcher:
                 links.append(self._launcher)
             if trace.left_out:

@@ -100,6 +100,7 @@ def summarize_loop(loop: LoopTotals) -> model.Loop:
                 ratio(part.times.total, loop.step.total),
                 part.category,
                 _deviation_s(part.times, steady),
+                part.times.quantile(0.95, among=steady) / 1e9,
             )
             for path in depth_first(parts)
             if (part := parts.get(path))
@@ -107,6 +108,11 @@ def summarize_loop(loop: LoopTotals) -> model.Loop:
         throughput=rates,
         work_spread=work_spread(loop),
         overall_throughput=overall,
+        throughput_with_warmup={
+            name: ratio(unit.work * 1e9, loop.completed_ns - unit.unknown_ns)
+            for name, unit in sorted(loop.units.items(), key=lambda item: item[0] == "steps")
+            if loop.completed_ns
+        },
         counted_from=dict(loop.origins),
         path=loop.path,
         steady_steps=steady,

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import heapq
+import itertools
 import sys
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from otel_steptime.fold.finished import FinishedStep
+from otel_steptime.fold.pace import is_slow, work_of
 from otel_steptime.fold.tree import Node
-from otel_steptime.record.tape import Outcome
+from otel_steptime.record.batch_timer import ITEMS
+from otel_steptime.record.tape import LoaderFacts, MadeBatch, Outcome
+from otel_steptime.stats.slow_steps import FLOOR_NS
 from otel_steptime.stats.totals import (
+    LoaderTotals,
     LoopTotals,
     Part,
     Path,
@@ -23,7 +29,8 @@ from otel_steptime.stats.totals import (
 
 MAX_STRETCHES = 256
 MAX_UNITS = 64
-_SLOWEST_KEPT = 12
+_SLOWEST_KEPT, _SLOW_KEPT = 12, 256
+_MAX_LOADER_PARTS = 128
 _MAX_SHAPES = 8
 _MAX_BLOCKS = 48
 
@@ -60,6 +67,8 @@ class LoopAccumulator:
         self._parts: dict[Node, _Column] = {}
         self._by_path: dict[Path, _Column] = {}  # a loop may run under several sections
         self._stretch_steps = 1
+        self._slow: list[tuple[int, int, SlowStep, Receipt]] = []  # a heap, by the time lost
+        self._loader_parts: dict[Path, int] = {}
         # Apart by the number of their sections, so that checkpoints cannot crowd out the rest.
         self._slowest: dict[int, deque[tuple[SlowStep, Receipt]]] = defaultdict(deque)
 
@@ -79,6 +88,7 @@ class LoopAccumulator:
             totals.failed += section.notes.failed
             totals.interrupted += not section.notes.failed
             return
+        totals.completed_ns = (totals.completed_ns or 0) + step.time_ns
         self._count_work(step, "steps", 1)
         for name, amount in step.counts.items():
             self._count_work(step, name, amount)
@@ -91,7 +101,17 @@ class LoopAccumulator:
                 faster = sum(other.time_ns < step.time_ns for other, _ in kept)
                 kept.insert(faster, (self._slow_step(step), self._receipts(step)))
                 if len(kept) > _SLOWEST_KEPT:
-                    kept.popleft()
+                    self._keep_if_slow(*kept.popleft())
+            elif is_slow(step.time_ns, step.expected_ns):
+                self._keep_if_slow(self._slow_step(step), self._receipts(step))
+
+    def _keep_if_slow(self, step: SlowStep, receipt: Receipt) -> None:
+        """Beyond the very slowest, many more are kept: they show a schedule, and the whole loss."""
+        excess_ns = step.time_ns - (step.expected_ns or 0)
+        if is_slow(step.time_ns, step.expected_ns) and excess_ns > FLOOR_NS:
+            step.timeline, step.parts = [], sorted(step.parts, key=lambda p: -p[1])[:_MAX_BLOCKS]
+            push = heapq.heappush if len(self._slow) < _SLOW_KEPT else heapq.heappushpop
+            push(self._slow, (excess_ns, id(step), step, receipt))
 
     def _count_work(self, step: FinishedStep, name: str, amount: float | None) -> None:
         units, time_ns, steady = self.running_totals.units, step.time_ns, not step.warmup
@@ -129,6 +149,12 @@ class LoopAccumulator:
         stretch.total_ns += time_ns
         if time_ns > stretch.max_ns:
             stretch.max_ns, stretch.max_step = time_ns, step.id.number
+        stretch.work = min(stretch.work + work_of(step.counts), 1e300)
+        for name, grown in (_readings(step) if step.batches else step.readings).items():
+            if grown > 0 and name != "peak_memory_bytes":
+                stretch.readings[name] = stretch.readings.get(name, 0) + grown
+        for facts, made in step.batches:
+            self._add_batch(step, facts, made)
         own, parts, this_step = stretch.parts, self._parts, totals.steps
         for node, spent in step.parts.items():
             column = parts.get(node) or self._new_part(node, top)
@@ -143,6 +169,27 @@ class LoopAccumulator:
             if inner.device and inner.device.device_ns and (found := parts.get(inner.node)):
                 found.part.device_ns += inner.device.device_ns
                 found.part.starved_ns += inner.device.device_ns * inner.device.starved
+
+    def _add_batch(self, step: FinishedStep, facts: LoaderFacts, made: MadeBatch) -> None:
+        totals, parts = self.running_totals, self._loader_parts
+        loader = totals.loader = totals.loader or LoaderTotals(facts.workers, facts.batch_size)
+        loader.workers = facts.workers
+        loader.batches += 1
+        loader.time_ns += made.time_ns
+        loader.cpu_ns += made.cpu_ns
+        loader.core_wait_ns += made.core_wait_ns
+        loader.disk_bytes += made.disk_bytes
+        loader.detailed += bool(made.parts)
+        timed = list(made.parts.items())
+        if made.worker is None and timed:  # there, the dataset's sections are the step's own
+            depth = len(step.section.node.path)
+            inside = [
+                (n.path[depth + 1 :], ns) for n, ns in step.parts.items() if n.path[depth] == "data"
+            ]
+            timed += [(ITEMS + path, ns // len(step.batches)) for path, ns in inside if path]
+        for path, spent in timed:
+            if path in parts or len(parts) < _MAX_LOADER_PARTS:
+                parts[path] = parts.get(path, 0) + spent
 
     def settle(self) -> None:
         totals = self.running_totals
@@ -167,16 +214,19 @@ class LoopAccumulator:
 
     def _slow_step(self, step: FinishedStep) -> SlowStep:
         depth, start_ns = len(step.section.node.path), step.section.start_ns
-        longest = sorted(step.inside, key=lambda each: -each.duration_ns)[:_MAX_BLOCKS]
-        timeline = [
-            TimelineEntry(each.node.path[depth:], each.start_ns - start_ns, each.duration_ns)
-            for each in sorted(longest, key=lambda each: (each.start_ns, len(each.node.path)))
-            if each.outcome is not Outcome.DISCARDED
-        ]
+        timeline = _timeline(step, depth, start_ns)
         parts = [(self._parts[node].part.path, spent) for node, spent in step.parts.items()]
-        readings = {name: value for name, value in step.readings.items() if value}
+        readings = {name: value for name, value in _readings(step).items() if value > 0}
         return SlowStep(
-            step.id.number, step.time_ns, step.gc_ns, parts, timeline, readings=readings
+            step.id.number,
+            step.time_ns,
+            step.gc_ns,
+            parts,
+            timeline,
+            None,
+            None,
+            readings,
+            step.expected_ns,
         )
 
     def totals(self) -> LoopTotals:
@@ -184,12 +234,15 @@ class LoopAccumulator:
         totals, replace = self.running_totals, dataclasses.replace
         parts = [c.part for c in sorted(self._by_path.values(), key=lambda column: column.order)]
         parts = [part for part in parts if part.times.count or part.times.pending]
-        slowest = [
-            replace(step, trace_id=receipt.trace_id)
-            for kept in self._slowest.values()
-            for step, receipt in kept
+        kept = [*itertools.chain(*self._slowest.values()), *(each[2:] for each in self._slow)]
+        slowest = [replace(step, trace_id=receipt.trace_id) for step, receipt in kept]
+        readings: Counter[str] = Counter()
+        for stretch in totals.history:
+            readings.update(stretch.readings)
+        growing = [
+            replace(last, parts=dict(last.parts), readings=dict(last.readings))
+            for last in totals.history[-1:]
         ]
-        growing = [replace(last, parts=dict(last.parts)) for last in totals.history[-1:]]
         return replace(
             totals,
             step=totals.step.copy(),
@@ -199,10 +252,42 @@ class LoopAccumulator:
                 Part(p.path, p.category, p.times.copy(), p.device_ns, p.starved_ns) for p in parts
             ],
             units={name: replace(unit) for name, unit in totals.units.items()},
+            readings=dict(readings),
+            loader=totals.loader and replace(totals.loader, parts=list(self._loader_parts.items())),
             origins=dict(totals.origins),
             history=totals.history[:-1] + growing,
             slowest=sorted(slowest, key=lambda step: (-step.time_ns, step.number)),
         )
+
+
+def _timeline(step: FinishedStep, depth: int, start_ns: int) -> list[TimelineEntry]:
+    """The longest sections. Short ones that follow each other are joined, so there are no gaps."""
+    inside = [each for each in step.inside if each.outcome is not Outcome.DISCARDED]
+    inside.sort(key=lambda each: (each.start_ns, len(each.node.path)))
+    short_ns = step.section.duration_ns / _MAX_BLOCKS if len(inside) > _MAX_BLOCKS else 0
+    entries: list[TimelineEntry] = []
+    runs: dict[object, tuple[TimelineEntry, int]] = {}  # by parent: its latest short ones, how many
+    for each in inside:
+        entry = TimelineEntry(each.node.path[depth:], each.start_ns - start_ns, each.duration_ns)
+        run, count = runs.pop(each.parent_key, (entry, 0))
+        if each.duration_ns < short_ns:
+            runs[each.parent_key] = run, count + 1
+            if count:
+                run.path = (*run.path[:-1], f"{count + 1:,} short sections")
+                run.duration_ns = entry.start_ns + entry.duration_ns - run.start_ns
+                continue
+        entries.append(entry)
+    longest = sorted(entries, key=lambda entry: -entry.duration_ns)[:_MAX_BLOCKS]
+    return sorted(longest, key=lambda entry: (entry.start_ns, len(entry.path)))
+
+
+def _readings(step: FinishedStep) -> dict[str, int]:
+    """With those of the workers that made its batches."""
+    return {
+        **step.readings,
+        "worker_core_wait_ns": sum(made.core_wait_ns for _, made in step.batches),
+        "worker_disk_bytes": sum(made.disk_bytes for _, made in step.batches),
+    }
 
 
 def _joined(first: Stretch, second: Stretch) -> Stretch:
@@ -215,4 +300,6 @@ def _joined(first: Stretch, second: Stretch) -> Stretch:
         worst.max_ns,
         worst.max_step,
         {name: first.parts.get(name, 0) + second.parts.get(name, 0) for name in names},
+        first.work + second.work,
+        dict(Counter(first.readings) + Counter(second.readings)),
     )

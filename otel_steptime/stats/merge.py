@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from otel_steptime.attributes import join_path
 from otel_steptime.stats import model
+from otel_steptime.stats.findings import largest_first
 from otel_steptime.stats.loop_figures import throughput, work_spread
 from otel_steptime.stats.processor import summarize
 from otel_steptime.stats.straggler import RankStep, find_straggler, rank_step, waiting_ns
 from otel_steptime.stats.totals import (
     Export,
+    LoaderTotals,
     LoopTotals,
     Part,
     Path,
@@ -21,7 +23,7 @@ from otel_steptime.stats.totals import (
     main_loop,
 )
 
-_SLOWEST_KEPT = 64
+_SLOWEST_KEPT = 256
 
 
 class Merger:
@@ -83,7 +85,7 @@ class Merger:
             summary,
             run=dataclasses.replace(summary.run, missing_ranks=missing),
             loops={name: self._loops[name].of_job(x, share) for name, x in summary.loops.items()},
-            findings=(*stragglers, *summary.findings),
+            findings=largest_first([*stragglers, *summary.findings]),
             ranks=tuple(
                 _rank_row(rank, host, steps.get(rank)) for rank, host in self._hosts.items()
             ),
@@ -107,6 +109,8 @@ class _Loop:
             setattr(pooled, name, max(getattr(pooled, name), getattr(loop, name)))
         self._steady = max(self._steady, loop.step.count)
         pooled.origins = {**loop.origins, **pooled.origins}
+        pooled.readings = dict(Counter(pooled.readings) + Counter(loop.readings))
+        pooled.loader = _both_loaders(pooled.loader, loop.loader)
         pooled.step.merge(loop.step)
         pooled.data.merge(loop.data)
         pooled.other.merge(loop.other)
@@ -169,8 +173,19 @@ class _Loop:
         )
 
 
+def _both_loaders(first: LoaderTotals | None, second: LoaderTotals | None) -> LoaderTotals | None:
+    if first is None or second is None:
+        return first or second
+    names = ("batches", "time_ns", "cpu_ns", "core_wait_ns", "disk_bytes", "detailed")
+    parts = Counter(dict(first.parts))
+    parts.update(dict(second.parts))
+    sums = {name: getattr(first, name) + getattr(second, name) for name in names}
+    return dataclasses.replace(first, parts=list(parts.items()), **sums)
+
+
 def _add_row(pooled: Row, row: Row) -> None:
     pooled.times.merge(row.times)
+    pooled.paused |= row.paused
     for name in ("errors", "uncounted_ns", "overlap_ns", "device_ns", "starved_ns"):
         setattr(pooled, name, getattr(pooled, name) + getattr(row, name))
     if row.host_ns is not None:

@@ -53,6 +53,7 @@ class SectionRow:
     p99_s: float | None
     overlapping: bool = False
     host_s: float | None = None
+    paused: bool = False
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class StepPart:
     share: float | None
     category: str = "other"
     stdev_s: float | None = None
+    p95_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,7 @@ class Loop:
     history: tuple[HistoryPoint, ...] = ()
     slowest: tuple[SlowestStep, ...] = ()
     counted_from: Mapping[str, str] = field(default_factory=dict)
+    throughput_with_warmup: Mapping[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,26 @@ class Finding:
     step: int | None = None
     rank: int | None = None
     section: Path | None = None
+    saves_share: float | None = None  # of the run's time, were it fixed
     facts: Mapping[str, Any] = field(default_factory=dict)  # in JSON, keys of the finding itself
+
+
+@dataclass(frozen=True)
+class LoaderPart:
+    path: Path
+    mean_s: float  # for a batch
+    share: float | None
+
+
+@dataclass(frozen=True)
+class Loader:
+    loop: str
+    workers: int
+    batch_s: float
+    busy_share: float | None
+    workers_needed: int | None
+    parts: tuple[LoaderPart, ...]
+    batch_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -182,6 +204,7 @@ class Summary:
     compiles: CompileFacts | None = None
     choices: tuple[Choice, ...] = ()
     syncs: tuple[Sync, ...] | None = None
+    loaders: tuple[Loader, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `summary.json`."""
@@ -226,6 +249,7 @@ def summary_from_dict(data: dict[str, Any]) -> Summary:
     paths = [row.path for row in summary.sections]
     paths += [part.path for loop in loops for part in loop.sections]
     paths += [block.path for loop in loops for step in loop.slowest for block in step.timeline]
+    paths += [part.path for loader in summary.loaders for part in loader.parts]
     if not all(paths):
         raise MalformedError("a section's path is empty")
     if summary.run.main_loop not in (None, *summary.loops):

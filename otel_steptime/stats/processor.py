@@ -24,6 +24,7 @@ from otel_steptime.record.tape import Outcome
 from otel_steptime.stats import model
 from otel_steptime.stats.distribution import Distribution
 from otel_steptime.stats.findings import find
+from otel_steptime.stats.loaders import summarize_loaders
 from otel_steptime.stats.loop_figures import depth_first, ratio, summarize_loop, times_in_seconds
 from otel_steptime.stats.loops import LoopAccumulator, Receipts, stated_receipt
 from otel_steptime.stats.totals import Choice, Compiles, Identity, Path, Row, Totals, main_loop
@@ -65,7 +66,8 @@ class SummaryProcessor(SpanProcessor):
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         with guard("the summary processor"), self._lock:
-            self.spans.start(span)
+            if attributes.WORKER not in (span.attributes or {}):  # a worker's time is no step's
+                self.spans.start(span)
 
     def on_end(self, span: ReadableSpan) -> None:
         with guard("the summary processor"), self._lock:
@@ -73,7 +75,8 @@ class SummaryProcessor(SpanProcessor):
             if self._identity is None:
                 run_id = data.attributes.get(attributes.RUN_ID)
                 self._identity = Identity(str(span.resource.attributes.get("service.name")), run_id)
-            self.spans.end(data)
+            if attributes.WORKER not in data.attributes:
+                self.spans.end(data)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         with guard("the summary processor"), self._lock:
@@ -95,7 +98,9 @@ class SummaryProcessor(SpanProcessor):
         """Every section is counted here, exactly once."""
         rows = self._rows
         for section in batch.sections:
-            node, _, duration_ns, _, _, _, _, device, outcome, _, overlap, spill, notes = section
+            node, _, duration_ns, _, _, _, _, device, outcome, pause, overlap, spill, notes = (
+                section
+            )
             row = rows.get(node) or self._row(node)
             if overlap:
                 self._row(node.parent or node).overlap_ns += overlap
@@ -104,6 +109,8 @@ class SummaryProcessor(SpanProcessor):
                 continue
             self.calls += 1
             row.times.pending.append(duration_ns)
+            if pause:
+                row.paused = True
             if spill:
                 row.overlap_ns += spill
             if device is not None and device.device_ns is not None:
@@ -218,6 +225,7 @@ def summarize(totals: Totals) -> model.Summary:
         compiles=model.CompileFacts(compiles.graphs, compiles.operators, compiles.total_ns / 1e9)
         if compiles.graphs
         else None,
+        loaders=tuple(summarize_loaders(totals)),
         choices=tuple(totals.choices),
         syncs=None if totals.syncs is None else tuple(totals.syncs),
     )
@@ -265,6 +273,7 @@ def _section_rows(
                 ratio(totals[path], in_children[()]),
                 *(figures.mean, figures.min, figures.max, figures.p50, figures.p95, figures.p99),
                 overlapping=any(row.overlap_ns for row in group),
+                paused=any(row.paused for row in group),
                 host_s=sum(host_times) / 1e9 if host_times else None,
             )
         )

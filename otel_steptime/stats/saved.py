@@ -16,17 +16,20 @@ FORMAT = 1
 SCHEMA: dict[type, str] = {
     t.Totals: """identity timing wall_ns outside_ns rows loops fallbacks compiles choices export
         data_parallel_size finished notes device? device_name? peak_memory_bytes?
-        syncs? overhead_ns?""",
+        syncs? overhead_ns? cores?""",
     t.Identity: "service run_id host rank local_rank world_size",
-    t.Row: "path category times errors uncounted_ns overlap_ns device_ns starved_ns host_ns",
+    t.Row: """path category times errors uncounted_ns overlap_ns device_ns starved_ns host_ns
+        paused?""",
     Distribution: "count total squares min max buckets",
     t.LoopTotals: """name path first_ns last_ns steps warmup failed interrupted total_ns step data
-        other parts units history slowest origins?""",
+        other parts units history slowest origins? completed_ns? readings? loader?""",
+    t.LoaderTotals: """workers batch_size batches time_ns cpu_ns core_wait_ns disk_bytes detailed
+        parts""",
     t.Part: "path category times device_ns? starved_ns?",
     t.Unit: """work unknown_ns steady_work steady_unknown_ns steady_steps min_rate max_rate
         steady_squares?""",
-    t.Stretch: "first_step steps total_ns max_ns max_step parts",
-    t.SlowStep: "number time_ns gc_ns parts timeline trace_id rank readings?",
+    t.Stretch: "first_step steps total_ns max_ns max_step parts work? readings?",
+    t.SlowStep: "number time_ns gc_ns parts timeline trace_id rank readings? expected_ns?",
     t.TimelineEntry: "path start_ns duration_ns",
     t.Compiles: "graphs operators total_ns late late_ns late_steps reason? file? line?",
     t.Choice: "name decision baseline_s candidate_s",
@@ -43,7 +46,7 @@ def totals_to_json(totals: t.Totals) -> str:
             dataclasses.replace(
                 loop,
                 history=[],
-                slowest=[dataclasses.replace(step, timeline=[]) for step in loop.slowest[:8]],
+                slowest=[dataclasses.replace(step, timeline=[]) for step in loop.slowest[:16]],
             )
             for loop in totals.loops
         ]

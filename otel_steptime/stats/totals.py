@@ -26,6 +26,7 @@ class Row:
     device_ns: int = 0
     starved_ns: int = 0  # device time of the calls in which the device had nothing queued
     host_ns: int | None = None
+    paused: bool = False  # it is no part of the step around it
 
 
 @dataclass(slots=True)
@@ -61,6 +62,8 @@ class Stretch:
     max_ns: int = -1
     max_step: int = 0
     parts: dict[str, int] = field(default_factory=dict)  # the step's own children
+    work: float = 0
+    readings: dict[str, int] = field(default_factory=dict)
 
     def without(self, name: str) -> Stretch:
         return replace(self, parts={key: ns for key, ns in self.parts.items() if key != name})
@@ -85,6 +88,22 @@ class SlowStep:
     trace_id: str | None = None
     rank: int | None = None
     readings: dict[str, int] = field(default_factory=dict)
+    expected_ns: int | None = None  # by recent steps with as much work
+
+
+@dataclass(slots=True)
+class LoaderTotals:
+    """The batches of a loop's steady steps."""
+
+    workers: int
+    batch_size: int | None
+    batches: int = 0
+    time_ns: int = 0
+    cpu_ns: int = 0
+    core_wait_ns: int = 0
+    disk_bytes: int = 0
+    detailed: int = 0  # batches whose parts were timed
+    parts: list[tuple[Path, int]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -106,6 +125,9 @@ class LoopTotals:
     history: list[Stretch] = field(default_factory=list)
     slowest: list[SlowStep] = field(default_factory=list)
     origins: dict[str, str] = field(default_factory=dict)  # of each unit's amount, in words
+    completed_ns: int | None = None  # the time of all completed steps, warm-up too
+    readings: dict[str, int] = field(default_factory=dict)  # summed over the steady steps
+    loader: LoaderTotals | None = None
 
 
 def main_loop(loops: list[LoopTotals]) -> LoopTotals | None:
@@ -191,6 +213,7 @@ class Totals:
     peak_memory_bytes: int | None = None
     syncs: list[Sync] | None = None  # None where nobody looked
     overhead_ns: int | None = None  # our own cost
+    cores: float | None = None  # that the process and its workers may use
 
     def settle(self) -> None:
         """Call it before reading any distribution."""

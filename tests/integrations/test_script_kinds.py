@@ -441,3 +441,36 @@ def test_it_backs_off_from_tiny_modules_and_stays_exact(start, monkeypatch):
     assert set(parts(loop())) == {"train/backward", "train/optimizer"}
     assert "too small" in st.summary().run.notes[0] and 0 < st.summary().run.overhead_share < 2
     assert not net._forward_pre_hooks and b"steptime" not in saved.getvalue()
+
+
+def test_a_later_subclass_that_skips_the_loaders_init(run, learn):
+    class Stateful(DataLoader):
+        def __init__(self):
+            self.batch_size, self.num_workers, self.persistent_workers = 4, 0, False
+            self.worker_init_fn = self.dataset = None
+
+        def __iter__(self):
+            for _ in range(3):
+                run.clock.advance(3)
+                yield ones(4)
+
+    for batch in Stateful():
+        learn(batch)
+    assert figures() == (3, 4, 1, 1) and loop()["data_share"] == 0.75
+
+
+def test_validation_that_needs_backward_passes(net, learn):
+    for _ in range(2):
+        for batch in loader(5):
+            learn(batch)
+        net.eval()
+        for batch in loader(7):
+            net(batch).sum().backward()
+        net.train()
+    assert (figures(), figures("eval")) == ((10, 1, 4, 4), (14, 1, 4, 4))
+
+
+def test_a_loader_that_is_cycled(learn):
+    for few, many in zip(itertools.cycle(loader(2)), loader(9), strict=False):
+        learn(torch.cat([few, many]))
+    assert figures() == (9, 1, 8, 8)

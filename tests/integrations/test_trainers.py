@@ -107,3 +107,14 @@ def test_a_padding_free_batch(run, tmp_path):
     ).train()
     rates = {unit: each["mean"] for unit, each in loop()["throughput"].items()}
     assert rates == {"samples": 4, "tokens": 40, "steps": 1}
+
+
+def test_a_loader_that_a_hook_reads_is_no_steps_work(run):
+    data = DataLoader(torch.ones(24, 2), 4)
+
+    class FeatureBank(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            for _ in data:
+                run.clock.advance(1)
+
+    assert fit(run, data=data, callbacks=[FeatureBank()])[0] == (12, 1, 4)

@@ -1,10 +1,12 @@
+from collections import Counter
+
 import pytest
 
 from tests.support import python, script
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_sections_in_dataloader_workers_do_nothing(tmp_path, receiver, method):
+def test_sections_in_dataloader_workers_start_no_run(tmp_path, receiver, method):
     code = f"""
         import torch
         import otel_steptime as st
@@ -28,7 +30,9 @@ def test_sections_in_dataloader_workers_do_nothing(tmp_path, receiver, method):
     """
     out, err = python(script(tmp_path, code), env=receiver.env)
     assert out == "28\n" and err.count("Sections") == 1 and "steptime:" not in err
-    assert sorted(span.name for span in receiver.spans) == ["all"] + ["data"] * 4 + ["train"] * 4
+    names = Counter(span.name for span in receiver.spans)
+    assert (names["all"], names["train"], names["data"], names["make batch"]) == (1, 4, 4, 4)
+    assert names["held"] == names["decode"] >= 1
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

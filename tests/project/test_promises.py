@@ -32,11 +32,11 @@ def test_the_public_names():
 
 def test_the_span_attributes():
     names = """category compile.file compile.line compile.operators compile.reason compile_ns
-    count. device_ns fastest.baseline_ns fastest.candidate_ns
-    fastest.decision fastest.name gc_ns host_fallback host_ns interrupted local_rank loop
-    memory.allocator_retries memory.held_when_full_bytes memory.peak_bytes path pause
-    paused_ns rank run_id slow spans_left_out stall.path stall.stacks step uncounted warmup
-    world_size"""
+    core_wait_ns count. cpu_ns device_ns disk_bytes epoch_start fastest.baseline_ns
+    fastest.candidate_ns fastest.decision fastest.name gc_ns host_fallback host_ns interrupted
+    local_rank loop memory.allocator_retries memory.held_when_full_bytes memory.peak_bytes path
+    pause paused_ns rank run_id slow spans_left_out stall.path stall.stacks step throttled_ns
+    uncounted warmup worker world_size"""
     ours = sorted(value for name, value in vars(attributes).items() if name.isupper())
     assert ours == [f"steptime.{name}" for name in names.split()]
     documented = (ROOT / "docs/spans.md").read_text()

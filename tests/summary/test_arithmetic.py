@@ -51,7 +51,7 @@ def test_with_only_warm_up_steady_figures_are_null_and_the_report_says_why(start
     for _ in st.steps(range(3), samples=4):
         run.clock.advance(1)
     assert set(loop()["step_s"].values()) == set(loop()["throughput"]["samples"].values()) == {None}
-    assert "No steady figures" in str(st.summary()) and "4.00 samples/s" in str(st.summary())
+    assert "warm-up included" in str(st.summary()) and "4.00 samples/s" in str(st.summary())
 
 
 def test_accumulation_and_a_short_last_group(run, tick):

@@ -1,0 +1,142 @@
+"""Brings each batch's times from a DataLoader's workers to the step that uses the batch.
+
+They travel with the batch, in a wrapper that unpickles as the batch itself. So no worker ever waits
+for us, and the job never sees the wrapper.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from typing import Any
+
+from otel_steptime import torch_state
+from otel_steptime.diagnostics import guard
+from otel_steptime.process import process
+from otel_steptime.record.batch_timer import BatchTimer
+from otel_steptime.record.device import Clock
+from otel_steptime.record.tape import Block, LoaderFacts, MadeBatch
+
+_GUARD = guard("timing the loader's workers")
+_MAX_AHEAD = 64  # batches of one worker
+
+
+class LoaderWatch:
+    """One a loader, since persistent workers outlast a pass."""
+
+    def __init__(self, loader: Any) -> None:
+        self.facts = LoaderFacts(loader.num_workers, loader.persistent_workers, loader.batch_size)
+        self._arrived: defaultdict[int, deque[tuple[int, MadeBatch]]] = defaultdict(_queue)
+        self._turn = 0
+        process.loader_watches[id(self)] = self
+
+    @staticmethod
+    def of(iterable: Any) -> LoaderWatch | None:
+        """None for anything but a DataLoader, or where an outer layer watches it already."""
+        with _GUARD:
+            loader = _loader_in(iterable)
+            if loader is not None and not isinstance(loader.worker_init_fn, _StartWorker):
+                watch = process.watched_loaders.get(loader)
+                if watch is None or watch.facts.workers != loader.num_workers:
+                    watch = process.watched_loaders[loader] = LoaderWatch(loader)
+                return watch
+        return None
+
+    @contextmanager
+    def starting(self, iterable: Any, clock: Clock) -> Iterator[None]:
+        """Around whatever starts a pass: `iter()`, or a wrapper's first `next()`."""
+        loader, thread = _loader_in(iterable), get_ident()
+        before = loader.worker_init_fn
+        undo: Callable[[], None] | None = None
+
+        def made(fetcher: Any) -> None:
+            if get_ident() == thread and fetcher.dataset is loader.dataset:
+                BatchTimer(None, clock).wrap(fetcher, self.arrive)
+
+        try:
+            loader.worker_init_fn = _StartWorker(before, id(self), clock)
+            if not loader.num_workers:
+                undo = torch_state.on_each_fetcher(made)
+            yield
+        finally:
+            loader.worker_init_fn = before
+            if undo:
+                undo()
+
+    def forget(self) -> None:
+        """At a pass's start: what the last one left was never used."""
+        self._arrived.clear()
+        self._turn = 0
+
+    def arrive(self, batch: Any, made: MadeBatch) -> Any:
+        self._arrived[made.worker or 0].append((id(batch), made))
+        return batch
+
+    def take(self, batch: object) -> MadeBatch | None:
+        """A batch that was pinned is a copy. Then we go by the workers' turns."""
+        waiting = {worker: queue for worker, queue in list(self._arrived.items()) if queue}
+        if not waiting:
+            return None
+        count = max(1, self.facts.workers)
+        worker = min(
+            waiting, key=lambda w: (waiting[w][0][0] != id(batch), (w - self._turn) % count)
+        )
+        self._turn = worker + 1
+        return waiting[worker].popleft()[1]
+
+
+def note_fetch(wait: Block, watch: LoaderWatch | None, batch: object, *, first: bool) -> None:
+    notes = wait.noted()
+    notes.starts_epoch = first
+    if watch and (made := watch.take(batch)):
+        notes.made = watch.facts, made
+
+
+def _queue() -> deque[tuple[int, MadeBatch]]:
+    return deque(maxlen=_MAX_AHEAD)
+
+
+def _loader_in(iterable: Any) -> Any:
+    kind = getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())
+    if not isinstance(iterable, kind):
+        return None
+    return vars(iterable).get("base_dataloader", iterable)  # Accelerate's wraps the real one
+
+
+class _StartWorker:
+    """Stands in for `worker_init_fn` while the workers are started."""
+
+    def __init__(self, original: Any, watch_id: int, clock: Clock = time.perf_counter_ns) -> None:
+        self._original = original
+        self._watch_id = watch_id
+        self._clock = clock
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._original, self._watch_id)
+
+    def __call__(self, worker: int) -> None:
+        if self._original is not None:
+            self._original(worker)
+        with _GUARD:
+            timer = process.batch_timer = BatchTimer(worker, self._clock)
+            torch_state.on_each_fetcher(lambda fetcher: timer.wrap(fetcher, self._envelope))
+
+    def _envelope(self, batch: Any, made: MadeBatch) -> _Envelope:
+        return _Envelope(self._watch_id, batch, made)
+
+
+class _Envelope:
+    def __init__(self, *contents: Any) -> None:
+        self._contents = contents
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open_envelope, self._contents
+
+
+def _open_envelope(watch_id: int, batch: Any, made: MadeBatch) -> Any:
+    watch = process.loader_watches.get(watch_id)
+    return batch if watch is None else watch.arrive(batch, made)

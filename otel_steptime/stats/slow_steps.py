@@ -1,0 +1,234 @@
+"""The rules for steps that were slow, and for a loop that slows down as it runs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from statistics import median
+
+from otel_steptime.fold.pace import SLOW_FACTOR
+from otel_steptime.stats.causes import Cause, find_cause
+from otel_steptime.stats.loop_figures import work_spread
+from otel_steptime.stats.model import Finding
+from otel_steptime.stats.rules import each_loop, share_of_run
+from otel_steptime.stats.totals import LoopTotals, Path, SlowStep, Stretch, Totals
+from otel_steptime.stats.units import duration
+
+FLOOR_NS = 25e6  # a busy machine takes a core away for about this long
+_SHOWN_APART = 3
+_DRIFT, _DRIFT_FLOOR_NS, _DRIFT_MIN_POINTS = 1.2, 1e6, 40
+_ROUTINE = re.compile(r"checkpoint|ckpt|save|eval|valid|\bval\b|compile", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Spike:
+    step: SlowStep
+    usual_ns: float
+    excess_ns: float
+    section: Path
+    grew_ns: float
+    extra: Mapping[str, float]  # how far each reading was above its mean
+    in_data: bool
+
+    @property
+    def cause(self) -> str | None:
+        cause = find_cause(self.extra, self.excess_ns, in_data=self.in_data)
+        return cause and cause.name
+
+
+def spikes(loop: LoopTotals) -> list[Spike]:
+    """The steps that were slow beyond the loop's own spread, and for no ordinary reason."""
+    middle, varies = loop.step.quantile(0.5), bool(work_spread(loop))
+    # Six standard deviations, were the times log-normal with these quartiles.
+    spread = loop.step.quantile(0.75) / max(1.0, loop.step.quantile(0.25))
+    factor = max(SLOW_FACTOR, min(spread, 100) ** 4.5)
+    found, by_section = [], defaultdict[Path, list[Spike]](list)
+    for step in loop.slowest:
+        usual = max(middle, step.expected_ns or 0) if varies else middle
+        if step.time_ns - usual > (limit := max(usual * (SLOW_FACTOR - 1), FLOOR_NS)):
+            spike = _explain(step, loop, usual)
+            if spike.excess_ns > limit and spike.cause:
+                found.append(spike)
+            elif spike.excess_ns > max(limit, middle * (factor - 1)):
+                by_section[spike.section].append(spike)
+    compute = {part.path for part in loop.parts if part.category == "compute"}
+    for path, group in by_section.items():
+        # Where the model often takes longer for no reason that we see, some batches are larger.
+        if path not in compute or len(group) < max(5, loop.step.count / 50):
+            found += _off_schedule(group)
+    return sorted(found, key=lambda spike: -spike.excess_ns)
+
+
+def _explain(step: SlowStep, loop: LoopTotals, usual: float) -> Spike:
+    """How much of a step's time is unusual, and the innermost section that has most of that."""
+    known = {part.path: part for part in loop.parts}
+    expected, scale = usual, usual / max(1.0, loop.step.quantile(0.5))
+    growth: dict[Path, float] = {}
+    routine: set[Path] = set()
+    for path, spent in sorted(step.parts, key=lambda part: len(part[0])):
+        times = known[path].times
+        occasional = times.count <= loop.step.count / 2
+        normal = times.quantile(0.5) * (1 if occasional else scale)
+        if _ROUTINE.search(path[-1]) and (not occasional or times.count < 3):
+            normal, occasional = spent, True
+        elif occasional and times.count == 1:
+            normal = 0.0
+        growth[path] = spent - normal
+        if occasional and routine.isdisjoint(path[:depth] for depth in range(1, len(path))):
+            routine.add(path)
+            expected += normal
+            for depth in range(1, len(path)):
+                growth[path[:depth]] = growth.get(path[:depth], 0) - normal
+    excess = step.time_ns - expected
+    grown = [path for path, grew in growth.items() if grew >= excess / 2]
+    section = max(grown, key=lambda path: (len(path), growth[path]), default=())
+    readings = {**step.readings, "gc_ns": step.gc_ns}
+    # A wait for a core is a share of any step's time. The rest hardly comes in a usual step.
+    extra: dict[str, float] = dict(readings)
+    for name in readings.keys() & {
+        "core_wait_ns",
+        "throttled_ns",
+        "disk_bytes",
+        "worker_disk_bytes",
+    }:
+        extra[name] -= _usual_reading(loop.history, name)
+    in_data = any(
+        section[: len(p)] == p and known[p].category == "data" for p in grown if p in known
+    )
+    return Spike(step, usual, excess, section, growth.get(section, excess), extra, in_data)
+
+
+def _usual_reading(history: list[Stretch], name: str) -> float:
+    return median(each.readings.get(name, 0) / each.steps for each in history) if history else 0
+
+
+def _off_schedule(group: list[Spike]) -> list[Spike]:
+    """Those that do not come at a fixed interval, as logging does, in the run or in each epoch."""
+    numbers = sorted({spike.step.number for spike in group})
+    gaps = [after - before for before, after in itertools.pairwise(numbers)]
+    if len(gaps) < 2:
+        return group
+    gap, times = Counter(gaps).most_common(1)[0]
+    scheduled = {n for n in numbers if gap > 1 and times > 1 and {n - gap, n + gap} & set(numbers)}
+    if len(gaps) >= 6 and math.gcd(*gaps) > 1:  # also where only some of them were kept
+        scheduled = set(numbers)
+    if len(scheduled) < 0.7 * len(numbers):
+        return group
+    typical = median(spike.excess_ns for spike in group)
+
+    def belongs(spike: Spike) -> bool:  # an epoch's last may have no neighbour at that interval
+        alike = spike.step.number in scheduled or 0.8 < spike.excess_ns / typical < 1.25
+        return alike and spike.excess_ns <= 3 * typical
+
+    return [spike for spike in group if not belongs(spike)]
+
+
+@each_loop
+def slow_steps(loop: LoopTotals, totals: Totals) -> Iterator[Finding]:
+    groups: defaultdict[object, list[Spike]] = defaultdict(list)
+    for spike in spikes(loop):
+        groups[spike.cause or spike.section].append(spike)
+    apart = [s for key, g in groups.items() if len(g) <= _SHOWN_APART for s in g if not s.cause]
+    for spike in sorted(apart, key=lambda spike: -spike.excess_ns)[:_SHOWN_APART]:
+        yield _slow_steps([spike], loop, totals)
+    for group in groups.values():
+        if group[0].cause or len(group) > _SHOWN_APART:
+            yield _slow_steps(group, loop, totals)
+
+
+def _slow_steps(group: list[Spike], loop: LoopTotals, totals: Totals) -> Finding:
+    worst, step = group[0], group[0].step
+    lost_ns, place = sum(spike.excess_ns for spike in group), "/".join(worst.section)
+    cause = find_cause(worst.extra, worst.excess_ns, in_data=worst.in_data)
+    times = f"{step.time_ns / worst.usual_ns:.1f}x " if worst.usual_ns else "against "
+    took = f"took {duration(step.time_ns / 1e9)}, {times}the usual {duration(worst.usual_ns / 1e9)}"
+    what = f"Step {step.number} of {loop.name} {took}"
+    if len(group) > 1:
+        what = f"{len(group):,} steps of {loop.name} lost {duration(lost_ns / 1e9)} in all. "
+        what += f"The worst, step {step.number}, {took}"
+    if cause:
+        why = cause.evidence + f" in {place}" * bool(place and cause.name in ("gc", "compile"))
+    else:
+        why = (
+            f"{place} grew by {duration(worst.grew_ns / 1e9)}"
+            if place
+            else "it was outside all sections"
+        )
+    why += "" if step.rank is None else f" on rank {step.rank}"
+    advice = cause.advice if cause else "Nothing that we measure explains it."
+    searchable = totals.export and totals.export.destination not in (None, "the run folder")
+    return Finding(
+        "slow_step",
+        f"{what}: {why}. {advice}"
+        + f" Trace {step.trace_id}." * bool(searchable and step.trace_id),
+        loop=loop.name,
+        step=step.number,
+        rank=step.rank,
+        section=loop.path + worst.section,
+        saves_share=share_of_run(lost_ns, totals),
+        facts={
+            "cause": cause and cause.name,
+            "steps": sorted(spike.step.number for spike in group),
+            "step_s": step.time_ns / 1e9,
+            "gc_s": step.gc_ns / 1e9,
+            "trace_id": step.trace_id,
+        },
+    )
+
+
+@each_loop
+def slowdown(loop: LoopTotals, totals: Totals) -> Iterator[Finding]:
+    history = loop.history
+    if len(history) < _DRIFT_MIN_POINTS:
+        return
+    size = len(history) // 4
+    early, late = history[:size], history[-size:]
+    quarters = [early, history[size : 2 * size], history[-2 * size : -size], late]
+    means = [sorted(s.total_ns / s.steps for s in quarter) for quarter in quarters]
+    levels = [median(values) for values in means]
+    first, last = levels[0], levels[-1]
+    work = [median(s.work / s.steps for s in quarter) for quarter in (early, late)]
+    more_work = max(1, work[1] / work[0]) ** 2 if all(work) else 1  # as attention may cost
+    if (
+        last < max(first * _DRIFT * more_work, first + _DRIFT_FLOOR_NS)
+        or any(after < before * 0.85 for before, after in itertools.pairwise(levels))
+        or means[-1][size // 8] <= means[0][-1 - size // 8]  # within the noise
+    ):
+        return
+    growth = _growth(early, late, "parts", history[-1].parts)
+    name = max(growth, key=growth.__getitem__, default=None)
+    if name is not None and growth[name] < last - first - sum(growth.values()):
+        name = None
+    extra = _growth(early, late, "readings", {key for each in late for key in each.readings})
+    cause: Cause | None = find_cause(
+        extra | {"epoch_start": 0}, last - first, in_data=name == "data"
+    )
+    why = (
+        f"In each step, {cause.evidence} more than at first. {cause.advice}"
+        if cause
+        else "Look for something that grows, such as losses kept without .detach()."
+    )
+    yield Finding(
+        "slowdown",
+        f"{loop.name} slows down as it runs: a step took {duration(first / 1e9)} in the first "
+        f"quarter and {duration(last / 1e9)} in the last, mostly "
+        f"{f'in {name}' if name else 'outside its sections'}. {why}",
+        loop=loop.name,
+        section=loop.path + ((name,) if name else ()),
+        saves_share=share_of_run(sum(s.total_ns - first * s.steps for s in history[size:]), totals),
+        facts={"cause": cause and cause.name, "first_s": first / 1e9, "last_s": last / 1e9},
+    )
+
+
+def _growth(
+    early: list[Stretch], late: list[Stretch], field: str, names: Iterable[str]
+) -> dict[str, float]:
+    def mean(stretches: list[Stretch], name: str) -> float:
+        total: float = sum(getattr(each, field).get(name, 0) for each in stretches)
+        return total / sum(each.steps for each in stretches)
+
+    return {name: mean(late, name) - mean(early, name) for name in names}

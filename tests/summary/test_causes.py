@@ -1,0 +1,126 @@
+"""Why a step was slow, what a fix would gain, and what is no cause for alarm."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+
+import pytest
+from pytest import approx
+
+import otel_steptime as st
+from otel_steptime.record import system
+from otel_steptime.stats.causes import find_cause
+from tests.support import findings, spend
+
+SECOND = 10**9
+linux = pytest.mark.skipif(not system.AVAILABLE, reason="the readings are Linux's")
+
+
+@pytest.mark.parametrize(
+    ("readings", "in_data", "cause"),
+    [
+        ({"gc_ns": SECOND / 2}, False, "gc"),
+        ({"gc_ns": SECOND / 3}, False, None),
+        ({"compile_ns": SECOND, "gc_ns": SECOND / 2}, False, "compile"),
+        ({"core_wait_ns": SECOND}, False, "cpu_contention"),
+        ({"throttled_ns": SECOND}, False, "cpu_contention"),
+        ({"worker_core_wait_ns": SECOND}, True, "cpu_contention"),
+        ({"worker_core_wait_ns": SECOND}, False, None),
+        ({"disk_bytes": 1 << 24}, False, "disk"),
+        ({"disk_bytes": 4096}, False, None),
+        ({"allocator_retries": 1}, False, "allocator"),
+        ({"epoch_start": 1}, True, "epoch_start"),
+        ({"epoch_start": 1}, False, None),
+        ({}, True, None),
+    ],
+)
+def test_a_cause_needs_evidence_for_the_lost_second(readings, in_data, cause):
+    found = find_cause(readings, SECOND, in_data=in_data)
+    assert (found and found.name) == cause
+
+
+def test_slow_starts_of_epochs_are_one_finding_with_their_whole_cost(run):
+    class Loader:
+        def __iter__(self):
+            run.clock.advance(2)
+            return iter(range(20))
+
+    for _ in range(5):
+        for _ in st.steps(Loader()):
+            spend(run.clock, "forward", 0.1)
+    (finding,) = findings()
+    assert (finding["cause"], finding["steps"]) == ("epoch_start", [0, 20, 40, 60, 80])
+    assert finding["saves_share"] == approx(0.5)
+
+
+def test_findings_come_largest_first_and_small_ones_print_as_one_line(run):
+    for number in st.steps(range(1000)):
+        spend(run.clock, "forward", 0.1)
+        spend(run.clock, "upload", {100: 0.5, 333: 19, 720: 0.5}.get(number, 0))
+    assert [each["saves_share"] for each in findings()] == approx([19 / 120, 0.5 / 120, 0.5 / 120])
+    assert {each["cause"] for each in findings()} == {None}
+    lines = str(st.summary()).splitlines()
+    assert lines[1] == "train: 120.0 ms a step, 8.33 steps/s, 0.0% waiting for data."
+    assert "Step 333" in lines[2]
+    assert "2 findings under 1% of the run" in lines[-3]
+
+
+@pytest.mark.parametrize("order", ["buckets", "sorted"])
+def test_more_work_is_not_slow(run, order):
+    lengths = random.Random(0).choices([64, 128, 1024], [60, 38, 2], k=400)
+    for length in st.steps(sorted(lengths) if order == "sorted" else lengths, tokens=int):
+        spend(run.clock, "forward", length / 1000)
+    assert findings() == []
+
+
+def test_a_schedule_within_the_epoch_is_not_slow(run):
+    for _ in range(6):
+        for index in st.steps(range(37)):
+            spend(run.clock, "forward", 0.1)
+            run.clock.advance(index % 10 == 0)
+    assert findings() == []
+
+
+def test_the_report_marks_pauses_and_gives_a_minor_loop_a_line(start):
+    run = start(warmup_steps=10)
+    for number in st.steps(range(40)):
+        spend(run.clock, "forward", 0.099), spend(run.clock, "forward", 0.001)
+        for _ in st.steps(range(2 * (number % 20 == 0)), "eval", samples=8):
+            run.clock.advance(0.5)
+    text = " ".join(str(st.summary()).split())
+    assert "Nothing stands out." in text and "eval (outside the step)" in text
+    assert "forward 80 4.00 s 100.0 ms 100.0 ms" in text
+    assert "Loop eval 4 steps: 500.0 ms a step, 16.00 samples/s" in text and "warm-up incl" in text
+
+
+@linux
+def test_real_rivals_for_the_core_show_in_the_readings():
+    readings, cores = system.ThreadReadings(), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+        try:
+            cpu_ns, waited_ns, _ = readings.read()
+            until = time.thread_time() + 0.2
+            while time.thread_time() < until:
+                pass
+            after = readings.read()
+        finally:
+            rival.kill()
+            os.sched_setaffinity(0, cores)
+            readings.close()
+    assert after[0] - cpu_ns > 0.15 * SECOND and after[1] - waited_ns > 0.05 * SECOND
+
+
+@pytest.mark.parametrize(
+    "files", [{"cpu.max": "50000 100000"}, {"cpu.cfs_quota_us": "1", "cpu.cfs_period_us": "2"}]
+)
+def test_a_containers_limit_and_throttling(tmp_path, monkeypatch, files):
+    for name, text in (files | {"cpu.stat": "nr_throttled 1\nthrottled_usec 7\n"}).items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(system, "_cgroup_file", tmp_path.joinpath)
+    probe = system.SystemProbe()
+    probe.start()
+    assert system.usable_cores() == 0.5 and probe.read()[3] == 7000
+    probe.stop()

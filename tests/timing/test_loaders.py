@@ -1,0 +1,134 @@
+"""Inside a DataLoader: its workers' times, and that timing them changes nothing."""
+
+import contextlib
+import json
+import os
+import signal
+
+import pytest
+import torch
+from pytest import approx
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+import otel_steptime as st
+from tests.support import findings, python, rows, script, spend
+
+
+def costly(run, seconds, name):
+    """Each process has its own copy of the fake clock, so a worker's times are exact."""
+
+    def work(value):
+        run.clock.advance(seconds)
+        return value
+
+    work.__name__ = name
+    return work
+
+
+class Items(Dataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        with st.section("decode"):
+            return self.transform(torch.rand(2))
+
+
+class Stream(IterableDataset, Items):
+    def __iter__(self):
+        return (self[index] for index in range(24))
+
+
+def loader_parts():
+    (loader,) = st.summary().to_dict()["loaders"]
+    return loader, {"/".join(part["path"]): round(part["mean_s"], 9) for part in loader["parts"]}
+
+
+@pytest.mark.parametrize("way", ["steps", "instrument"])
+@pytest.mark.parametrize("kind", [Items, Stream])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}],
+    ids=["none", "forked", "persistent"],
+)
+def test_each_part_of_a_batch_is_timed(run, way, kind, options):
+    collate = costly(run, 0.5, "collate")
+    data = kind(costly(run, 0.25, "read"))
+    loader = DataLoader(data, 4, collate_fn=lambda each: collate(default_collate(each)), **options)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with st.instrument() if way == "instrument" else contextlib.nullcontext():
+        for _ in range(2):
+            for batch in loader if way == "instrument" else st.steps(loader):
+                model(batch).sum().backward()
+                spend(run.clock, "work", 1)
+                optimizer.step()
+    facts, parts = loader_parts()
+    assert (facts["workers"], facts["batch_s"]) == (loader.num_workers, 1.5)
+    assert parts == {"__getitem__": 1, "__getitem__/decode": 1, "collate": 0.5}
+    assert ("train/data/decode" in rows()) == (not options)
+
+
+@pytest.mark.parametrize("version", ["transforms", "transforms.v2"])
+def test_the_finding_names_the_transform_and_the_workers_needed(run, version):
+    compose = pytest.importorskip(f"torchvision.{version}").Compose
+    original = vars(compose).copy()
+    data = Items(compose([costly(run, 0.004, "Resize"), costly(run, 0.02, "RandAugment")]))
+    for _ in st.steps(DataLoader(data, 4)):
+        spend(run.clock, "forward", 0.032)
+    (finding,) = findings()
+    assert finding["slowest_part"] == ["__getitem__", "decode", "RandAugment"]
+    assert "needs 96.0 ms a batch, 80.0 ms of it in RandAugment" in finding["message"]
+    assert "With 3 workers, not 0, train would be 4.0 times as fast" in finding["message"]
+    assert (finding["workers_needed"], finding["saves_share"]) == (3, approx(0.75))
+    assert vars(compose) == original
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_order_and_random_state_are_unchanged(run, workers):
+    def batches(wrap):
+        torch.manual_seed(1)
+        loader = DataLoader(Items(abs), 4, shuffle=True, num_workers=workers)
+        return [batch.tolist() for batch in wrap(loader)], torch.rand(1), loader.worker_init_fn
+
+    assert batches(st.steps) == batches(iter)
+
+
+def test_a_traced_step_links_to_its_batchs_spans(run):
+    for _ in st.steps(DataLoader(Items(costly(run, 1, "read")), 4, num_workers=2)):
+        pass
+    st.shutdown()
+    made = {s.context.span_id: s for s in run.spans if s.name == "make batch"}
+    linked = [made.get(link.context.span_id) for span in run.spans for link in span.links]
+    assert [span.attributes["steptime.worker"] for span in linked if span] == [0, 1] * 3
+    assert {span.end_time - span.start_time for span in made.values()} == {4 * 10**9}
+    assert st.summary().export.sent == len(run.spans)
+
+
+def test_a_killed_worker_is_the_jobs_own_error(run):
+    data = Items(lambda item: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        list(st.steps(DataLoader(data, 4, num_workers=1)))
+    assert st.summary().loaders == ()
+
+
+def test_spawned_workers_under_steptime_run(tmp_path):
+    code = """
+        import time, torch
+        class Slow(torch.utils.data.Dataset):
+            def __len__(self): return 40
+            def __getitem__(self, index): return time.sleep(0.01) or torch.ones(2)
+        if __name__ == "__main__":
+            model = torch.nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+            for batch in torch.utils.data.DataLoader(Slow(), 2, **options):
+                model(batch).sum().backward()
+                optimizer.step()
+    """
+    _, err = python("-m", "otel_steptime", "run", "--run-dir", tmp_path, script(tmp_path, code))
+    (loader,) = json.loads((tmp_path / "summary.json").read_text())["loaders"]
+    assert loader["parts"][0]["mean_s"] >= 0.02 and err.count("steptime ") == 1
