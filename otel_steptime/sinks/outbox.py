@@ -99,7 +99,7 @@ class Outbox:
             self._unsampled += unsampled * counted
             on_sent(0) if unsampled == size else self._deliver(delivery, on_sent)
             self._trouble = delivery.loss or self._trouble
-            if delivery.sent + unsampled < size:
+            if delivery.sent + unsampled < size and self._final is None:  # else `close` has warned
                 self._warn()
         self._failed += size * counted - (self._sent + self._unsampled - settled)
 
@@ -115,7 +115,11 @@ class Outbox:
             if answer is None:
                 return
             self._not_before = time.monotonic() + answer.retry_after_s
-            if not answer.retry_after_s and time.monotonic() - began > _QUIET_OUTAGE_S:
+            if (
+                not answer.retry_after_s
+                and time.monotonic() - began > _QUIET_OUTAGE_S
+                and not self._final
+            ):
                 self._warn("cannot be sent", "They are kept for as long as there is room")
             if self._hurried.wait(pause_s * _jitter.uniform(0.5, 1)):
                 time.sleep(_FIRST_PAUSE_S / 2)

@@ -98,7 +98,9 @@ def check_spans(folder, fault, collector):
         return len(collector.spans)
     summary = json.loads((folder / "run/summary.json").read_text())
     export, ended = summary["export"], sum(row["count"] for row in summary["sections"])
-    assert sum(export[key] for key in ("sent", "dropped", "not_traced", "pending")) == ended
+    counted = sum(export[key] for key in ("sent", "dropped", "not_traced", "pending"))
+    steps = summary["loops"].get("train", {"steps": 0})["steps"]
+    assert 0 <= counted - ended <= 3 * steps  # a worker's spans: the batch and its two parts
     assert summary["run"]["finished"] == (fault != "SIGKILL"), log
     if fault != "SIGKILL":
         assert "Loop train" in log and export["pending"] == 0, log
