@@ -94,7 +94,11 @@ def warn(message: str, *, key: object = None, cause: BaseException | None = None
     process.warned.add(key)
     details = cause if logger.isEnabledFor(logging.DEBUG) else None
     with ignoring(Exception):  # logging reports a closed stderr by writing to it
-        logger.warning("steptime: %s", message, exc_info=details)
+        logger.warning("%s %s", prefix(), message, exc_info=details)
+
+
+def prefix() -> str:
+    return "steptime:" if process.rank is None else f"steptime: rank {process.rank}:"
 
 
 def has_room(stream: IO[str], wait_s: float = 0.0) -> bool:

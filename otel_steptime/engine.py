@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -22,6 +21,8 @@ from otel_steptime.overhead import Overhead
 from otel_steptime.process import process
 from otel_steptime.ranks import launch
 from otel_steptime.ranks.group import Group
+from otel_steptime.ranks.hang import HangReport
+from otel_steptime.ranks.waits import Waits
 from otel_steptime.record import system
 from otel_steptime.record.collector import CollectorProbe, collect_if_nearly_due
 from otel_steptime.record.compiles import CompileProbe
@@ -46,6 +47,7 @@ _DEVICE_WAIT_S = 5.0
 _TICK_S = 1.0
 _SNAPSHOT_S = 15.0
 _FIRST_WRITE_S = 10.0
+_CATCH_UP_AT = (198, 190, 100)  # of those, counted down
 _EAGER_SEARCHES = 200  # steps that each look for a process group; after them, one a second does
 
 
@@ -81,7 +83,12 @@ class Engine:
         self.processor.receipts = self.spans.receipt
         self.progress, self.hooks = Progress(settings.log_every), Hooks(settings.hooks)
         log = DebugLog()
+        self._stall = (
+            stall.StallWatch(recorder, settings.stall_after) if settings.stall_after else None
+        )
+        self._hang = HangReport(self._group)
         sinks: list[Sink] = [self.spans, self.processor, self.progress, log]
+        sinks += filter(None, [self._stall])
         if self.hooks.hooks:
             sinks.append(self.hooks)
             recorder.on_fetch = self.hooks.call
@@ -91,7 +98,7 @@ class Engine:
         recorder.span_context = self._span_context
         recorder.flush_each_step = bool(self.hooks.hooks or settings.log_every or log.wanted)
 
-        self._stall = settings.stall_after and stall.StallWatch(recorder, settings.stall_after)
+        self._waits = Waits()
         self._overhead = Overhead(recorder, self.reader)
         self._began_ns = clock()
         self._next_second = 0.0
@@ -129,7 +136,7 @@ class Engine:
     def begin(self) -> None:
         for probe in self.recorder.probes:
             probe.start()
-        self._claim_folder()
+        self._take_identity()
         self._snapshot()
         if self.folder:
             self.folder.writer.flush(_FIRST_WRITE_S)
@@ -148,7 +155,7 @@ class Engine:
             self.recorder.upkeep_each_step = bool(
                 self._eager_searches or self.recorder.flush_each_step
             )
-            self._search_for_ranks()
+            self._search_for_ranks(again=self._eager_searches in _CATCH_UP_AT)
             if not self.stopped:
                 self._compiles.start()
         if due:
@@ -164,10 +171,16 @@ class Engine:
                 if self.identity.rank == 0:
                     console.print_text(tables.printable(line))
 
-    def _search_for_ranks(self) -> None:
-        if self._group.search():
-            self.spans.identity = self.identity
-            self._claim_folder()
+    def _search_for_ranks(self, *, again: bool) -> None:
+        if self._group.search() or (again and self._group.catch_up()):
+            self._take_identity()
+
+    def _take_identity(self) -> None:
+        self.spans.identity = identity = self.identity
+        process.rank = identity.rank if identity.world_size > 1 else None
+        if identity.world_size > 1 and not self.stopped:
+            self._waits.install()
+        self._claim_folder()
 
     def _span_context(self, block: Block | None) -> SpanContext:
         if self.recorder.inferring is not None and (block is None or block.step is None):
@@ -188,7 +201,8 @@ class Engine:
 
     def _watch(self) -> None:
         """What must go on while the job's own thread is busy, or stuck."""
-        tick_s = min(_TICK_S, (self.settings.stall_after or math.inf) / 4)
+        limit_s = self.settings.stall_after
+        tick_s = min(_TICK_S, limit_s / 4) if isinstance(limit_s, float) else _TICK_S
         saved, flushes = self._began, 0
         while not self._stopped.wait(tick_s):
             with guard("the background watch"):
@@ -202,7 +216,8 @@ class Engine:
                             self.spans.send_notice(span)
                 # Often at first, for a job that is killed young.
                 now = time.monotonic()
-                if now - saved >= min(_SNAPSHOT_S, saved - self._began):
+                news = self._stall and self._hang.has_news(self._stall.stall)
+                if news or now - saved >= min(_SNAPSHOT_S, saved - self._began):
                     saved = now
                     self._claim_folder(now=now - self._began > _SNAPSHOT_S)
                     self._snapshot()
@@ -212,11 +227,16 @@ class Engine:
             return stall.running(self.recorder, self.reader.placer)
 
     def _snapshot(self) -> None:
-        if self.folder and self.folder.path:
+        folder = self.folder and self.folder.path
+        if folder or self._hang.active:
             with guard("writing the run folder"):
                 with self.reader.settled():
                     totals = self._totals()
-                self.folder.save(totals, None if self.identity.rank else lambda: summarize(totals))
+                merged = self._hang.share(totals, folder or None)
+                if self.folder and self.identity.rank:
+                    self.folder.save(totals, None)
+                elif self.folder:
+                    self.folder.save(totals, lambda: merged or summarize(totals))
 
     def _totals(self, *, finished: bool = False) -> Totals:
         recorder = self.recorder
@@ -227,6 +247,10 @@ class Engine:
         totals.data_parallel_size = self.settings.data_parallel_size
         totals.finished, totals.cores = finished, self._cores
         totals.notes += self.notes + [_INTERRUPTED] * self.reader.placer.lost_some
+        if self._stall:
+            signalled = process.signals is not None and process.signals.received
+            if not finished or signalled or self._stall.ended_in_error:
+                totals.stall = self._stall.stall
         self._devices.describe(totals)
         self._overhead.describe(totals)
         return totals
@@ -264,11 +288,13 @@ class Engine:
                 self._stop_probes()
                 self._devices.release()
                 self.spans.stop()
+                self._group.close()
+                process.rank = None
                 if self.folder:
                     self.folder.writer.stop()
 
     def _end(self, deadline: Callable[[], float]) -> None:
-        self._search_for_ranks()
+        self._search_for_ranks(again=True)
         self._claim_folder(now=True)
         self.recorder.end_open_sections()
         wait_s = min(_DEVICE_WAIT_S, (deadline() - time.monotonic()) / 4)
@@ -287,6 +313,7 @@ class Engine:
         self._stop_probes()
 
     def _stop_probes(self) -> None:
+        self._waits.remove()
         for probe in self.recorder.probes:
             probe.stop()
 

@@ -42,6 +42,7 @@ class Process:
         self.batch_timer: Any = None  # in a DataLoader's worker
         self.watched_loaders: MutableMapping[Any, Any] = weakref.WeakKeyDictionary()
         self.loader_watches: MutableMapping[int, Any] = weakref.WeakValueDictionary()  # by id
+        self.rank: int | None = None  # where there are several
         self.warned: set[object] = set()
         self.strict_error: Exception | None = None  # raised on a thread of ours, for shutdown
         self.instrumentation: Any = None  # what `instrument()` returned

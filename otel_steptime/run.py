@@ -250,7 +250,7 @@ def _before_fork() -> None:
 def _in_child() -> None:
     """The parent's run is left alone. The child's first section starts one of its own."""
     process.lock = threading.RLock()
-    process.recorder = None
+    process.recorder = process.rank = None
     if process.signals is not None:
         process.signals.after_fork()
     engine = current_engine()

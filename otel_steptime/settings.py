@@ -39,6 +39,10 @@ def _seconds(value: Any) -> float:
     return _require(0 <= float(value) < math.inf and not isinstance(value, bool), float(value))
 
 
+def _positive(value: Any) -> float:
+    return _require(_seconds(value), _seconds(value))
+
+
 def _flag(value: Any) -> bool:
     words = {"1": True, "true": True, "yes": True, "on": True}
     words |= {"0": False, "false": False, "no": False, "off": False}
@@ -173,11 +177,11 @@ class Settings:
     nvtx: bool = _setting(False, *_FLAG, "show sections as NVTX ranges")
     log_every: int | None = _setting(None, *_POSITIVE, "print a log line every this many steps")
     hooks: Iterable[Any] = _setting((), _hooks, "a list of Hook instances")
-    stall_after: float | None = _setting(
+    stall_after: float | Literal["auto"] | None = _setting(
         None,
-        lambda v: _require(_seconds(v), _seconds(v)),
-        "seconds, more than 0",
-        "say where a step is stuck after this many seconds",
+        lambda v: {"auto": v, "off": None}[v] if v in ("auto", "off") else _positive(v),
+        "seconds, more than 0, or 'auto' or 'off'",
+        "say where a step is stuck after this many seconds, or 'off' (auto)",
     )
     run_id: str | None = _setting(
         None,

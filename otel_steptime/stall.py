@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from typing import Literal
 
 from opentelemetry.trace import Link, Status, StatusCode
 
 from otel_steptime import attributes
-from otel_steptime.diagnostics import OwnThread, describe
-from otel_steptime.fold.finished import FinishedSection
+from otel_steptime.diagnostics import OwnThread, describe, prefix
+from otel_steptime.fold.finished import Batch, FinishedSection
 from otel_steptime.fold.placing import StepPlacer
 from otel_steptime.fold.tree import Node, Tree
 from otel_steptime.record.recorder import Recorder
+from otel_steptime.record.section import Section
 from otel_steptime.record.tape import Block, Notes, StepId
-from otel_steptime.stats.units import duration
+from otel_steptime.stats.step_sample import Use, uses_of
+from otel_steptime.stats.totals import Stall
+from otel_steptime.stats.units import duration, source_line
 
 _FRAMES_SHOWN = 15
+_LEAST_LEARNT_NS, _USUAL_STEPS, _LONGEST_STEPS, _STEPS_TO_LEARN = 60e9, 20, 2, 5
+_ROUTINE = re.compile(r"checkpoint|ckpt|save|compile", re.IGNORECASE)
+_LIBRARIES = re.compile(
+    r"[/\\](site-packages|dist-packages|otel_steptime|python3\.\d+)[/\\]|<frozen"
+)
 
 Lineage = list[Block]  # a running block and those around it, outermost first
 
@@ -39,24 +49,73 @@ def path_of(lineage: Lineage) -> list[str]:
 
 
 class StallWatch:
-    def __init__(self, recorder: Recorder, after_s: float) -> None:
+    """It is a sink too, to learn how long a step may take and to see the job move on."""
+
+    def __init__(self, recorder: Recorder, after_s: float | Literal["auto"]) -> None:
+        self.stall: Stall | None = None  # until another step has been completed
+        self.ended_in_error = False
         self._recorder = recorder
-        self._after_ns = after_s * 1e9
+        self._given_ns = None if after_s == "auto" else after_s * 1e9
         self._told: set[StepId | None] = set()
+        self._steps = self._total_ns = self._longest_ns = 0
+        self._latest: FinishedSection | None = None
+
+    def take(self, batch: Batch) -> None:
+        for step in batch.steps:
+            self.ended_in_error = step.section.notes.failed
+            if step.completed:
+                self.stall, self._latest = None, step.section
+                self._steps += 1
+                self._total_ns += step.time_ns
+                if step.id.ordinal and step.section.duration_ns > self._longest_ns:
+                    self._longest_ns = step.section.duration_ns  # the first may have compiled
+
+    def _limit_ns(self) -> float:
+        if self._given_ns or self._steps < _STEPS_TO_LEARN:
+            return self._given_ns or float("inf")
+        usual_ns = self._total_ns / self._steps
+        return max(_LEAST_LEARNT_NS, _USUAL_STEPS * usual_ns, _LONGEST_STEPS * self._longest_ns)
 
     def check(self, lineages: list[Lineage]) -> Iterator[tuple[str, FinishedSection]]:
         """The text and the span for each step that has newly been open for too long."""
-        now = self._recorder.clock()
+        now, limit_ns = self._recorder.clock(), self._limit_ns()
         steps = {each[-1].step: each for each in lineages if each[-1].is_step}
         self._told &= steps.keys()
         # A validation pass that keeps stepping is no hang of the step around it.
         busy = {step_of(each[:-1]) for each in steps.values()}
         for step_id, (*_, step) in steps.items():
             waited = now - max(step.start_ns, step.inner_ended_ns)
-            if step_id and waited >= self._after_ns and step_id not in self._told | busy:
-                self._told.add(step_id)
+            if step_id and waited >= limit_ns and step_id not in busy:
                 inside = [each for each in lineages if step_of(each) == step_id]
-                yield self._describe(step_id, step, inside, now)
+                self._note(step_id.loop, step_id.number, inside[-1], waited)
+                routine = self.stall is not None and self.stall.routine
+                if step_id not in self._told and (self._given_ns or not routine):
+                    self._told.add(step_id)
+                    yield self._describe(step_id, step, inside, now)
+        if not steps and (last := self._latest) and last.step:
+            waited = now - last.start_ns - last.duration_ns
+            if waited >= limit_ns and not self.ended_in_error:  # another rank may be waiting
+                self._note(last.step.loop, last.step.number + 1, (lineages or [[]])[-1], waited)
+
+    def _note(self, loop: str, number: int, lineage: Lineage, waited_ns: int) -> None:
+        path = tuple(path_of(lineage))
+        last = lineage[-1] if lineage else None
+        # An inferred step is only a guess until it has a section: training may be over.
+        in_step = step_of(lineage) is not None and isinstance(last, Section)
+        frame = sys._current_frames().get(last.thread if last else self._recorder.first_thread)
+        stack = traceback.extract_stack(frame) if frame else traceback.StackSummary()
+        own = [each for each in stack if not _LIBRARIES.search(each.filename)] or stack
+        use = uses_of({path: describe(last.category)})[path] if last else Use.OUTSIDE
+        self.stall = Stall(
+            loop,
+            number,
+            path,
+            waited_ns,
+            waiting=use in (Use.WAIT, Use.BACKWARD),
+            routine=not in_step or any(map(_ROUTINE.search, path)),
+            line=describe(source_line(own[-1].filename, own[-1].lineno or 0)) if own else "",
+            stack=describe("".join(stack.format()[-_FRAMES_SHOWN:])),
+        )
 
     def _describe(
         self, step_id: StepId, step: Block, inside: list[Lineage], now: int
@@ -77,7 +136,7 @@ class StallWatch:
         }
         node, key = Node(Tree().root, "stall", "other", 0), ("stall", step_id)
         span = FinishedSection(node, step.start_ns, now - step.start_ns, key, notes=notes)
-        return "\n".join([f"steptime: {headline}. Open sections:", *sections, stacks]), span
+        return "\n".join([f"{prefix()} {headline}. Open sections:", *sections, stacks]), span
 
 
 def _stacks() -> str:

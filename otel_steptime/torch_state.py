@@ -72,6 +72,15 @@ def in_backward() -> bool:
     return torch is not None and bool(torch._current_graph_task_id() != -1)
 
 
+def backward_id() -> int:
+    return int(modules["torch._C"]._current_graph_task_id())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    # Private: the queue in which DDP waits, too. Callbacks run in the order of their queuing.
+    modules["torch"].autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def other_accelerator() -> str | None:
     """The kind of a device that the job may be using, and that is not CUDA's."""
     if "torch_xla" in modules:

@@ -45,6 +45,7 @@ def run(args: Namespace) -> int:
     # Ranks start at different seconds, so they share a folder, which keeps their runs apart.
     stamp = time.strftime("-%Y%m%d-%H%M%S") if launch.detect().world_size == 1 else ""
     given["run_dir"] = os.path.abspath(os.path.expanduser(folder or f"runs/{name}{stamp}"))
+    given.setdefault("stall_after", variable("STEPTIME_STALL_AFTER") or "auto")
     env = os.environ | {f"STEPTIME_{name.upper()}": value for name, value in given.items()}
     hook = str(Path(__file__).with_name("bootstrap"))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [hook, os.environ.get("PYTHONPATH")]))

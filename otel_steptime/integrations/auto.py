@@ -10,8 +10,8 @@ from opentelemetry.trace import INVALID_SPAN, get_current_span
 
 from otel_steptime.diagnostics import guard
 from otel_steptime.imports import own_imports
-from otel_steptime.integrations.patches import Patches
 from otel_steptime.integrations.phases import Watcher, phases
+from otel_steptime.patches import Patches
 from otel_steptime.process import disabled_by_environment, process
 from otel_steptime.record.context import SPAN_KEY, get_context
 from otel_steptime.record.recorder import Recorder

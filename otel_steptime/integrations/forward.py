@@ -177,7 +177,8 @@ class ModuleCalls:
             dear = calls * _CALL_COST_NS > 0.01 * (recorder.clock() - began_ns)
             small = calls_ns < calls * _SMALL_NS and calls >= _CALLS_A_STEP * (steps + 1)
             models = [(reference(), model) for reference, model in self._models.values()]
-            if dear and small and not any(model.compiled for _, model in models):
+            alone = process.rank is None  # among ranks, all of a rank's work has to show
+            if dear and small and alone and not any(model.compiled for _, model in models):
                 self.pause()
                 self.light = LightWatch(self._phases, models)
                 recorder.untimed.add("forward")

@@ -12,9 +12,9 @@ from typing import Any
 from otel_steptime import torch_state
 from otel_steptime.diagnostics import guard, hide_our_frame
 from otel_steptime.integrations.forward import ModuleCalls
-from otel_steptime.integrations.patches import Patches
 from otel_steptime.integrations.torch_hooks import TorchHooks
 from otel_steptime.interrupts import try_from_entry
+from otel_steptime.patches import Patches
 from otel_steptime.process import process
 from otel_steptime.record.context import get_context
 from otel_steptime.record.recorder import Recorder

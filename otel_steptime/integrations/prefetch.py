@@ -10,7 +10,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from otel_steptime.diagnostics import hide_our_frame
-from otel_steptime.integrations.patches import Patches
+from otel_steptime.patches import Patches
 from otel_steptime.process import process
 from otel_steptime.record.tape import Fact, Kind
 

@@ -18,8 +18,8 @@ from otel_steptime import torch_state
 from otel_steptime.diagnostics import guard, hide_our_frame
 from otel_steptime.integrations.batches import Loaders
 from otel_steptime.integrations.closures import with_closure_wrapped
-from otel_steptime.integrations.patches import InstanceOnly
 from otel_steptime.interrupts import pass_on_interrupt
+from otel_steptime.patches import InstanceOnly
 from otel_steptime.process import process
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.remarks import Remark

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from otel_steptime.integrations.patches import Patches
 from otel_steptime.integrations.phases import Watcher, phases
+from otel_steptime.patches import Patches
 from otel_steptime.process import process
 from otel_steptime.record import values
 from otel_steptime.record.batch_size import Size

@@ -20,7 +20,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from otel_steptime.diagnostics import guard, signals_blocked
+from otel_steptime.diagnostics import guard, ignoring, signals_blocked
 from otel_steptime.process import process
 from otel_steptime.ranks import launch
 from otel_steptime.settings import variable
@@ -35,7 +35,8 @@ _POLL_S = 0.02
 class Group:
     def __init__(self, service: str, run_id: str | None, *, alone: bool) -> None:
         self._ordinal = next(process.run_ordinals)
-        place = launch.Launch() if alone else launch.detect()
+        place = launch.Launch() if alone else launch.take_place()
+        self._given_id = run_id
         if run_id and launch.attempt():
             run_id += f".{launch.attempt()}"
         if place.world_size > 1:
@@ -44,12 +45,16 @@ class Group:
         run_id = run_id or ids.new_run_id()
         self.identity = Identity(service, run_id, socket.gethostname(), **vars(place))
         self.searching = not alone
+        self.attempt = launch.attempt()  # how often torchrun has restarted the job
         self._store: Any = None
-        self._prefix = f"steptime/{launch.attempt()}/{self._ordinal}/"
+        self._through_agent = False
+        self._prefix = f"steptime/{self._ordinal}/"
         if place.world_size > 1 and variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
             self.searching = False
             with guard("reaching torchrun's store"):
-                self._join_agent()
+                self._join_agent(
+                    _tcp_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+                )
         self.search()
 
     @property
@@ -61,15 +66,35 @@ class Group:
         spawned = multiprocessing is not None and multiprocessing.parent_process() is not None
         return not (spawned or self.identity.rank or variable("LOCAL_RANK") not in (None, "0"))
 
-    def _join_agent(self) -> None:
-        store = _tcp_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        me = f"{self.identity.host}:{os.getpid()}"
-        if store.compare_set(f"{self._prefix}owner/{self.identity.rank}", "", me).decode() != me:
-            # A rank's subprocess, which has only inherited the variables.
-            self.identity = Identity(self.identity.service, ids.new_run_id(), self.identity.host)
-            return
-        agreed = store.compare_set(self._prefix + "id", "", self.identity.run_id).decode()
-        self._joined(store, agreed)
+    def _join_agent(self, store: Any) -> None:
+        """Each agent counts only its own restarts, so the ranks count them in the store.
+
+        A rank that finds its place taken is the first of a new attempt.
+        """
+        me, key = f"{self.identity.host}:{os.getpid()}:{ids.new_run_id()}", self._attempt_key
+        attempt = int(store.compare_set(key, "", "0"))
+        while (
+            store.compare_set(f"{key}/{attempt}/owner/{self.identity.rank}", "", me) != me.encode()
+        ):
+            attempt = int(store.compare_set(key, str(attempt), str(attempt + 1)))
+        self.attempt, self._prefix, self._through_agent = attempt, f"{key}/{attempt}/", True
+        run_id = (
+            self._given_id + f".{attempt}" * bool(attempt) if self._given_id else ids.new_run_id()
+        )
+        self._joined(store, store.compare_set(self._prefix + "id", "", run_id).decode())
+
+    @property
+    def _attempt_key(self) -> str:
+        return f"steptime/{self._ordinal}/attempt"
+
+    def catch_up(self) -> bool:
+        """A rank whose forerunner never got this far may have joined the attempt before."""
+        if self._through_agent and self._store is not None:
+            with ignoring(RuntimeError):
+                if int(self._store.get(self._attempt_key)) != self.attempt:
+                    self._join_agent(self._store)
+                    return True
+        return False
 
     def search(self) -> bool:
         """Join the ranks if the job's process group is up, and say whether it is. Never waits."""
@@ -90,6 +115,7 @@ class Group:
             )
             if self.identity.world_size == 1:
                 return
+            self._prefix = f"steptime/{launch.attempt()}/{self._ordinal}/"
             if self.identity.rank == 0:
                 self._host(theirs)
             elif theirs.check([self._prefix + "host"]):
@@ -98,17 +124,23 @@ class Group:
                 self.searching = True  # rank 0 is later, or is not timed
 
     def _host(self, theirs: Any) -> None:
-        name = self.identity.host
-        address = variable("MASTER_ADDR") or name
-        store = _tcp_store("127.0.0.1", 0, is_master=True)
+        address = _outside_address(theirs)
+        # Left to itself, a TCPStore listens on every interface.
+        listener = None if address else socket.create_server(("127.0.0.1", 0))
+        port, descriptor = (listener.getsockname()[1], listener.detach()) if listener else (0, None)
+        store = _tcp_store("127.0.0.1", port, is_master=True, master_listen_fd=descriptor)
         self._joined(store, self.identity.run_id)
-        card = {"id": self.identity.run_id, "name": name, "address": address, "port": store.port}
-        theirs.set(self._prefix + "host", json.dumps(card))
+        card = {"id": self.identity.run_id, "name": self.identity.host, "address": address}
+        theirs.set(self._prefix + "host", json.dumps(card | {"port": store.port}))
 
     def _visit(self, card: dict[str, Any]) -> None:
         address = "127.0.0.1" if card["name"] == self.identity.host else card["address"]
         self.identity = dataclasses.replace(self.identity, run_id=str(card["id"]))
-        self._joined(_tcp_store(str(address), int(card["port"])), self.identity.run_id)
+        if address:  # else only the run folder can bring our totals
+            self._joined(_tcp_store(str(address), int(card["port"])), self.identity.run_id)
+
+    def close(self) -> None:
+        self._store = None
 
     def _joined(self, store: Any, run_id: str | None) -> None:
         store.add(self._prefix + "joined", 1)
@@ -146,6 +178,15 @@ class Group:
                 elif shared is not None and folder.done_file(shared, rank).exists():
                     yield folder.totals_file(shared, rank).read_bytes()
 
+    def peek(self, shared: Path | None) -> Iterator[bytes]:
+        """On rank 0, during a hang: the latest that each other rank has posted or saved."""
+        for rank in range(1, self.identity.world_size):
+            key, store = f"{self._prefix}totals/{rank}", self._store
+            if store is not None and store.check([key]):
+                yield store.get(key)
+            elif shared is not None and (file := folder.totals_file(shared, rank)).exists():
+                yield file.read_bytes()
+
     def _count(self, name: str) -> int:
         return int(self._store.add(self._prefix + name, 0))
 
@@ -155,9 +196,22 @@ def _wait(deadline: Callable[[], float]) -> bool:
     return time.monotonic() < deadline()
 
 
-def _tcp_store(host: str, port: int, *, is_master: bool = False) -> Any:
+def _outside_address(store: Any) -> str | None:
+    """Where other hosts reach the job's own store. None for one that only this host uses."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    host: str = getattr(store, "host", "localhost")
+    return None if host in ("localhost", "::1") or host.startswith("127.") else host
+
+
+def _tcp_store(host: str, port: int, *, is_master: bool = False, **options: Any) -> Any:
     distributed = importlib.import_module("torch.distributed")
     with signals_blocked() if is_master else contextlib.nullcontext():  # a server has a thread
         return distributed.TCPStore(
-            host, port, is_master=is_master, timeout=_STORE_TIMEOUT, wait_for_workers=False
+            host,
+            port,
+            is_master=is_master,
+            timeout=_STORE_TIMEOUT,
+            wait_for_workers=False,
+            **options,
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from dataclasses import dataclass
 
 from otel_steptime.settings import variable
@@ -29,6 +30,9 @@ _LAUNCH_NAMES = (
 )
 
 
+_TAKEN = "STEPTIME_RANK_PROCESS"
+
+
 def number(name: str) -> int | None:
     value = variable(name) or ""
     return int(value) if value.isdecimal() else None
@@ -41,8 +45,25 @@ def detect() -> Launch:
             continue
         if names[0] == "SLURM_PROCID" and rank == 0 and not variable("SLURM_STEP_ID"):
             continue  # the batch script itself, which is one process whatever --ntasks says
+        in_a_shell = variable("SLURM_PTY_PORT") and number("SLURM_TASK_PID") != os.getpid()
+        if names[0] == "SLURM_PROCID" and rank == 0 and in_a_shell:
+            continue  # `srun --pty bash`, in which only task 0 runs what is typed
         return Launch(rank, local_rank or 0, size)
     return Launch()
+
+
+def take_place() -> Launch:
+    """`detect`, unless this process has only inherited the variables from a timed rank."""
+    place = detect()
+    if place.world_size == 1:
+        return place
+    names = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", *(n for g in _LAUNCH_NAMES for n in g))
+    launch = hashlib.blake2b(repr((place, [*map(variable, names)])).encode(), digest_size=6)
+    taken, _, by = (variable(_TAKEN) or "").partition(":")
+    if taken == launch.hexdigest() and by != str(os.getpid()):
+        return Launch()
+    os.environ[_TAKEN] = f"{launch.hexdigest()}:{os.getpid()}"
+    return place
 
 
 def ranks_on_this_host() -> int:

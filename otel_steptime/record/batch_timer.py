@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 from threading import get_ident
-from types import SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from otel_steptime.diagnostics import describe, hide_our_frame
@@ -17,8 +17,10 @@ from otel_steptime.process import process
 from otel_steptime.record import system
 from otel_steptime.record.device import Clock
 from otel_steptime.record.tape import MadeBatch
+from otel_steptime.torch_state import compiling
 
 _COMPOSES = (("torchvision.transforms", "__call__"), ("torchvision.transforms.v2", "forward"))
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType)
 _MAX_PARTS = 64
 _CALL_COST_NS, _COST_SHARE = 2000, 0.01  # of timing one transform, and the most that all may take
 ITEMS, COLLATE = ("__getitem__",), ("collate",)
@@ -32,6 +34,7 @@ class BatchTimer:
         self._stack: list[tuple[tuple[str, ...], int, object]] = []  # path, start, and whose
         self._parts: dict[tuple[str, ...], int] = {}
         self._calls = self._batches_to_skip = 0
+        self._composing = functools.cache(self._make_composing)  # a new one would compile again
         in_worker = worker is not None and system.AVAILABLE
         self._readings = system.ThreadReadings().read if in_worker else _cpu_time
 
@@ -107,14 +110,13 @@ class BatchTimer:
                 setattr(kind, name, self._composing(original))
         return undo
 
-    def _composing(self, original: Any) -> Any:
+    def _make_composing(self, original: Any) -> Any:
         @functools.wraps(original)
         def compose(own: Any, *args: Any, **kwargs: Any) -> Any:
+            if compiling():
+                return original(own, *args, **kwargs)
             if self._thread == get_ident():  # all that Compose reads of itself is `transforms`
-                place = self._stack[-1][0]
-                place += _sections_in_the_fetch() if self._worker is None and place == ITEMS else ()
-                members = [functools.partial(self._transform, place, t) for t in own.transforms]
-                own = SimpleNamespace(transforms=members)
+                own = SimpleNamespace(transforms=self._timed_members(own.transforms))
             try:
                 return original(own, *args, **kwargs)
             except BaseException as error:
@@ -123,9 +125,18 @@ class BatchTimer:
 
         return compose
 
-    def _transform(self, place: tuple[str, ...], member: Any, *args: Any) -> Any:
-        stack, name = self._stack, getattr(member, "__name__", None) or type(member).__name__
-        stack.append(((*place, name), self._clock(), member))
+    def _timed_members(self, members: Any) -> list[Callable[..., Any]]:
+        place, timed, names = self._stack[-1][0], list[Any](), list[str]()
+        place += _sections_in_the_fetch() if self._worker is None and place == ITEMS else ()
+        for member in members:
+            names.append(name := (member if type(member) in _FUNCTIONS else type(member)).__name__)
+            name += f" ({names.count(name)})" if names.count(name) > 1 else ""
+            timed.append(functools.partial(self._transform, (*place, name), member))
+        return timed
+
+    def _transform(self, path: tuple[str, ...], member: Any, *args: Any) -> Any:
+        stack = self._stack
+        stack.append((path, self._clock(), member))
         try:
             return member(*args)
         except BaseException as error:

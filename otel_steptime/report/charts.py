@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from otel_steptime.stats.model import HistoryPoint, RankRow, SlowestStep, Summary
+from otel_steptime.stats.model import HistoryPoint, RankRow, SlowestStep, Summary, WorkByStep
 from otel_steptime.stats.totals import Path
 from otel_steptime.stats.units import duration, percent
 
@@ -98,6 +98,17 @@ def timelines(steps: Sequence[SlowestStep], colour: Palette) -> Iterator[tuple[o
                 left, width = block.start_s / whole, block.duration_s / whole
                 boxes.append(Box(words[0], words[1], left, width, len(path) - 1, colour(path[-1])))
         yield step, boxes
+
+
+def work_map(work: WorkByStep) -> list[tuple[int, list[tuple[int, float, float]]]]:
+    """For each rank and step: its work, and a heat by how far that is above the step's least."""
+    least = [min(column) for column in zip(*work.work_s.values(), strict=True)]
+    scale = median(map(max, zip(*work.work_s.values(), strict=True))) / 2 or 1
+    cells = {rank: zip(work.steps, row, least, strict=True) for rank, row in work.work_s.items()}
+    return [
+        (rank, [(step, seconds, min(1, (seconds - low) / scale)) for step, seconds, low in row])
+        for rank, row in cells.items()
+    ]
 
 
 def heat_map(summary: Summary) -> tuple[list[str], list[tuple[RankRow, list[float]]], int]:

@@ -116,6 +116,8 @@ def _pace(loop: Loop) -> str:
     words += [f"{rate(rates[unit])} {unit}/s" for unit in units[:3] or ["steps"]]
     if loop.data_share is not None:
         words.append(f"{percent(loop.data_share)} waiting for data")
+    if loop.communication_share is not None:
+        words.append(f"{percent(loop.communication_share)} communication")
     return ", ".join(words) + " (warm-up included)" * (not loop.steady_steps)
 
 
@@ -131,6 +133,9 @@ def panels(summary: Summary, *, full: bool = True) -> list[Panel]:
     ]
     if len(names) > len(shown):
         lines.append(f"{len(names) - len(shown):,} more loops are in the JSON.")
+    if stack := next((each.facts.get("stack") for each in summary.findings), None):
+        frames = str(stack).splitlines()[0 if full else -6 :]
+        result.insert(0, Panel("Stuck at", "innermost last", notes=frames))
     if full:
         result += map(_loader, summary.loaders)
     if summary.ranks:
@@ -268,7 +273,9 @@ def _loop(name: str, summary: Summary, full: bool) -> Panel:
 def _loader(loader: Loader) -> Panel:
     facts = [_plural(loader.workers, "worker"), f"{duration(loader.batch_s)} a batch"]
     facts += [f"{percent(loader.busy_share)} busy"] * (loader.busy_share is not None)
-    facts += [f"{loader.workers_needed} needed"] * (loader.workers_needed is not None)
+    facts += [f"{_plural(loader.workers_needed or 0, 'worker')} needed"] * (
+        loader.workers_needed is not None
+    )
     lines = [
         Line(
             [part.path[-1], duration(part.mean_s), percent(part.share)],
@@ -354,18 +361,27 @@ def _ranks(summary: Summary, full: bool) -> Panel:
     for row in summary.ranks:
         if row.step_s is not None:
             columns["whole step"].append((row.step_s, row.rank))
+        if row.work_s is not None:
+            columns["work, less waits"].append((row.work_s, row.rank))
         for path, seconds in row.sections.items():
             columns[path].append((seconds, row.rank))
     other = [(row.other_s, row.rank) for row in summary.ranks if row.other_s is not None]
     lines = []
-    for path, times in list(columns.items())[: _ROOM[full][0]] + [("Other", other)] * bool(other):
+    shown = [*columns.items()][: _ROOM[full][0]] + [("Other", other)] * bool(other)
+    if not full:  # the step, its work, and where the ranks differ most
+        apart = sorted(shown[2:], key=lambda item: min(item[1])[0] - max(item[1])[0])
+        shown = shown[:2] + [item for item in shown[2:] if item in apart[:2]]
+    for path, times in shown:
         (low, fastest), (high, slowest) = min(times), max(times)
         middle = duration(median(seconds for seconds, _ in times))
         lines.append(
             Line([path, duration(low), str(fastest), middle, duration(high), str(slowest)])
         )
     table = Table(["Mean a step", "Fastest", "on rank", "Median", "Slowest", "on rank"], lines)
-    return Panel("Ranks", f"steady steps of {summary.run.main_loop}", [table] if lines else [])
+    main, notes = summary.loops.get(summary.run.main_loop or ""), []
+    if main and main.rank_slowdown:
+        notes.append(f"A step takes {main.rank_slowdown:.2f} times as long as with equal work.")
+    return Panel("Ranks", f"steady steps of {summary.run.main_loop}", [table] * bool(lines), notes)
 
 
 def _notes(summary: Summary) -> Iterator[str]:

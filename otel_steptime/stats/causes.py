@@ -8,7 +8,7 @@ from typing import NamedTuple
 from otel_steptime.stats.units import duration, size
 
 _LEAST_DISK_BYTES = 1 << 18
-_SLOWEST_DISK = 0.002  # bytes a nanosecond: less than 2 MB/s is no evidence of reading
+_SLOWEST_DISK = 0.01  # bytes a nanosecond: less than 10 MB/s is no evidence of reading
 
 
 class Cause(NamedTuple):
@@ -36,7 +36,7 @@ def find_cause(extra: Mapping[str, float], excess_ns: float, *, in_data: bool) -
             "allocator", f"the GPU's allocator ran short, and freed its cache {times}", advice
         )
     if in_data and extra.get("epoch_start", 0) > 0.5:
-        advice = "Try persistent_workers=True, or longer epochs."
+        advice = "Make the start of a pass cheaper, or the epochs longer."
         return Cause("epoch_start", "the loader was starting a new epoch", advice)
     if time := spent("throttled_ns"):
         advice = "Raise that limit, or use fewer threads and workers."
@@ -44,7 +44,7 @@ def find_cause(extra: Mapping[str, float], excess_ns: float, *, in_data: bool) -
     disk_bytes = extra.get("disk_bytes", 0) + extra.get("worker_disk_bytes", 0) * in_data
     if time := spent("core_wait_ns") or (spent("worker_core_wait_ns") if in_data else None):
         advice = "Stop what else runs on this machine, or use fewer threads and workers."
-        return Cause("cpu_contention", f"it waited {time} for a core that others had", advice)
+        return Cause("cpu_contention", f"it waited {time} for a free core", advice)
     if disk_bytes >= max(_LEAST_DISK_BYTES, excess_ns * _SLOWEST_DISK):
         advice = "Read ahead in DataLoader workers, or keep the data in memory or on a faster disk."
         return Cause("disk", f"it read {size(round(disk_bytes))} from disk", advice)

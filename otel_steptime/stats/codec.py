@@ -72,6 +72,8 @@ class Codec:
             return lambda data: None if data is None else present(data)
         if kind == dict[int, tuple[int, int]]:  # a sketch's buckets: most of what ranks send
             return lambda data: {int(key): (int(a), int(b)) for key, (a, b) in data.items()}
+        if kind == tuple[int, ...]:  # and their sampled steps
+            return lambda data: tuple(map(int, _exactly(list, data)))
         if origin in (dict, Mapping):
             key, item = self._loader(arguments[0]), self._loader(arguments[1])
             return lambda data: {key(name): item(each) for name, each in data.items()}

@@ -10,6 +10,7 @@ from otel_steptime.stats.loaders import data_bound
 from otel_steptime.stats.model import Finding
 from otel_steptime.stats.rules import Rule, each_loop, saved_in_each_step, share_of_run
 from otel_steptime.stats.slow_steps import slow_steps, slowdown
+from otel_steptime.stats.stuck import stuck
 from otel_steptime.stats.totals import LoopTotals, Totals
 from otel_steptime.stats.units import duration, percent, source_line
 
@@ -88,4 +89,9 @@ def _recompiles(totals: Totals) -> Iterator[Finding]:
     )
 
 
-RULES: list[Rule] = [data_bound, _launch_bound, slowdown, slow_steps, _recompiles]
+def _stuck(totals: Totals) -> Iterator[Finding]:
+    if totals.stall and totals.identity.world_size == 1:  # the merge compares several ranks
+        yield from stuck({0: totals.stall}, 1)
+
+
+RULES: list[Rule] = [_stuck, data_bound, _launch_bound, slowdown, slow_steps, _recompiles]

@@ -16,6 +16,12 @@ from otel_steptime.stats.units import duration, percent
 
 _DATA_SHARE = 0.15
 _NEARLY = 1.05  # more workers than come this close to the best are not worth their memory
+_BUSY = 0.7
+_THE_SAMPLER = "Workers cannot help, since the wait is outside the dataset: look at the sampler."
+_NOT_THE_WORKERS = (
+    "More workers cannot help, since these have time to spare. Look for a slow sampler, uneven "
+    "shards, or batches too large to pass between processes."
+)
 
 
 class _Plan(NamedTuple):
@@ -27,12 +33,16 @@ class _Plan(NamedTuple):
 def _plan(loop: LoopTotals, loader: LoaderTotals, cores: float | None, wait_ns: float) -> _Plan:
     """A step is as long as the longest of: its own work, a worker's share, and the cores' share."""
     steps, step_ns = loop.step.count, loop.step.mean
-    own_ns = max(step_ns - wait_ns, step_ns / 1000, 1)
+    # What the dataset does not explain, such as the sampler, stays with the loop's own thread.
+    rest_ns = 0 if loader.workers else max(0, wait_ns - loader.time_ns / steps)
+    own_ns = max(step_ns - wait_ns + rest_ns, step_ns / 1000, 1)
     loading_ns = (loader.time_ns - loader.core_wait_ns) / steps
     cpu_ns = (loop.readings.get("cpu_ns", 0) + loader.cpu_ns * bool(loader.workers)) / steps
     best_ns = max(own_ns, cpu_ns / cores if cores else 0)
     workers = max(1, math.ceil(loading_ns / (best_ns * _NEARLY) - 1e-9))
-    return _Plan(workers, max(best_ns, loading_ns / workers), best_ns > own_ns * _NEARLY)
+    in_proportion_ns = step_ns * loader.workers / workers
+    with_them_ns = max(best_ns, loading_ns / workers, in_proportion_ns)
+    return _Plan(workers, with_them_ns, best_ns > own_ns * _NEARLY)
 
 
 def _parts(loader: LoaderTotals) -> dict[Path, float]:
@@ -85,21 +95,16 @@ def data_bound(loop: LoopTotals, totals: Totals) -> Iterator[model.Finding]:
         advice += (
             f", {duration(parts[slowest] / 1e9)} of it in {slowest[-1]}. " if slowest else ". "
         )
-        if needed > loader.workers and loop.step.mean - plan.step_ns > wait_ns / 3:
+        idle = loader.time_ns < _BUSY * loader.workers * loop.step.total
+        if needed > loader.workers and loop.step.mean - plan.step_ns > wait_ns / 5 and not idle:
             saved_ns, gain = loop.step.mean - plan.step_ns, loop.step.mean / plan.step_ns
             workers = f"{needed} worker{'s' * (needed > 1)}, not {loader.workers}"
             advice += f"With {workers}, {loop.name} would be {gain:.1f} times as fast."
-        elif plan.short_of_cores:
+        elif plan.short_of_cores and not idle:
             cores = f"{totals.cores:g} core{'s' * (totals.cores != 1)}"
-            advice += (
-                f"More workers cannot help, since the job has {cores}: make that part cheaper. "
-            )
-            advice += without
+            advice += f"More workers cannot help on {cores}: make that part cheaper. {without}"
         else:
-            advice += (
-                "More workers cannot help, since these have time to spare. Batches may be slow "
-            )
-            advice += f"to pass between processes: try smaller types, or fewer tensors. {without}"
+            advice += f"{_NOT_THE_WORKERS if loader.workers else _THE_SAMPLER} {without}"
         read = {"disk_bytes": (loader.disk_bytes + loop.readings.get("disk_bytes", 0)) / steps}
         if cause := find_cause(read, wait_ns, in_data=True):
             advice += f" For each step {cause.evidence}."

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from otel_steptime.diagnostics import give_way
 from otel_steptime.stats import model
 from otel_steptime.stats.distribution import Distribution
+from otel_steptime.stats.step_sample import COMMUNICATION
 from otel_steptime.stats.totals import LoopTotals, Path, Unit
 
 _SLOWEST_SHOWN = 5
@@ -82,11 +83,22 @@ def throughput(loop: LoopTotals) -> tuple[dict[str, model.Rates], dict[str, floa
     )
 
 
+def throughput_with_warmup(loop: LoopTotals) -> dict[str, float | None]:
+    return {
+        name: ratio(unit.work * 1e9, loop.completed_ns - unit.unknown_ns)
+        for name, unit in sorted(loop.units.items(), key=lambda item: item[0] == "steps")
+        if loop.completed_ns
+    }
+
+
 def summarize_loop(loop: LoopTotals) -> model.Loop:
     steady = loop.step.count
     parts = {part.path: part for part in loop.parts}
     rates, overall = throughput(loop)
+    waits = {path for path, part in parts.items() if part.category == COMMUNICATION}
+    waits_ns = sum(parts[path].times.total for path in waits if path[:-1] not in waits)
     return model.Loop(
+        communication_share=ratio(waits_ns, loop.step.total) if waits else None,
         steps=loop.steps,
         warmup_steps=loop.warmup,
         data_share=ratio(loop.data.total, loop.step.total) if loop.data.count else None,
@@ -108,11 +120,7 @@ def summarize_loop(loop: LoopTotals) -> model.Loop:
         throughput=rates,
         work_spread=work_spread(loop),
         overall_throughput=overall,
-        throughput_with_warmup={
-            name: ratio(unit.work * 1e9, loop.completed_ns - unit.unknown_ns)
-            for name, unit in sorted(loop.units.items(), key=lambda item: item[0] == "steps")
-            if loop.completed_ns
-        },
+        throughput_with_warmup=throughput_with_warmup(loop),
         counted_from=dict(loop.origins),
         path=loop.path,
         steady_steps=steady,

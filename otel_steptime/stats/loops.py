@@ -16,6 +16,7 @@ from otel_steptime.fold.tree import Node
 from otel_steptime.record.batch_timer import ITEMS
 from otel_steptime.record.tape import LoaderFacts, MadeBatch, Outcome
 from otel_steptime.stats.slow_steps import FLOOR_NS
+from otel_steptime.stats.step_sample import StepSampler
 from otel_steptime.stats.totals import (
     LoaderTotals,
     LoopTotals,
@@ -67,6 +68,7 @@ class LoopAccumulator:
         self._parts: dict[Node, _Column] = {}
         self._by_path: dict[Path, _Column] = {}  # a loop may run under several sections
         self._stretch_steps = 1
+        self._sampler = StepSampler()
         self._slow: list[tuple[int, int, SlowStep, Receipt]] = []  # a heap, by the time lost
         self._loader_parts: dict[Path, int] = {}
         # Apart by the number of their sections, so that checkpoints cannot crowd out the rest.
@@ -96,6 +98,7 @@ class LoopAccumulator:
             self._count_work(step, name, None)
         if not step.warmup:
             self._add_steady(step)
+            self._sampler.offer(step)
             kept = self._slowest[min(len(step.parts), _MAX_SHAPES)]
             if len(kept) < _SLOWEST_KEPT or step.time_ns > kept[0][0].time_ns:
                 faster = sum(other.time_ns < step.time_ns for other, _ in kept)
@@ -173,7 +176,7 @@ class LoopAccumulator:
     def _add_batch(self, step: FinishedStep, facts: LoaderFacts, made: MadeBatch) -> None:
         totals, parts = self.running_totals, self._loader_parts
         loader = totals.loader = totals.loader or LoaderTotals(facts.workers, facts.batch_size)
-        loader.workers = facts.workers
+        loader.workers, loader.persistent = facts.workers, facts.persistent
         loader.batches += 1
         loader.time_ns += made.time_ns
         loader.cpu_ns += made.cpu_ns
@@ -254,6 +257,7 @@ class LoopAccumulator:
             units={name: replace(unit) for name, unit in totals.units.items()},
             readings=dict(readings),
             loader=totals.loader and replace(totals.loader, parts=list(self._loader_parts.items())),
+            sample=self._sampler.steps(),
             origins=dict(totals.origins),
             history=totals.history[:-1] + growing,
             slowest=sorted(slowest, key=lambda step: (-step.time_ns, step.number)),

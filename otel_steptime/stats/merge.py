@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
+from statistics import fmean
 
 from otel_steptime.attributes import join_path
 from otel_steptime.stats import model
 from otel_steptime.stats.findings import largest_first
-from otel_steptime.stats.loop_figures import throughput, work_spread
+from otel_steptime.stats.job_rates import JobRates
+from otel_steptime.stats.loop_figures import work_spread
 from otel_steptime.stats.processor import summarize
-from otel_steptime.stats.straggler import RankStep, find_straggler, rank_step, waiting_ns
+from otel_steptime.stats.rank_work import RankSteps, RankWork, compare_ranks
+from otel_steptime.stats.step_sample import Use, by_use, own_times, uses_of
+from otel_steptime.stats.straggler import imbalance, stragglers
+from otel_steptime.stats.stuck import stuck
 from otel_steptime.stats.totals import (
     Export,
     LoaderTotals,
@@ -19,15 +24,18 @@ from otel_steptime.stats.totals import (
     Path,
     Row,
     SlowStep,
+    Stall,
     Totals,
     main_loop,
 )
+from otel_steptime.stats.units import rank_list
 
 _SLOWEST_KEPT = 256
+_MAX_NOTES, _RANKS_DRAWN = 6, 64
 
 
 class Merger:
-    """Add the ranks in order. The first gives the report its name, history and notes."""
+    """Add the ranks in order. The first gives the report its name and history."""
 
     def __init__(self) -> None:
         self._pooled = Totals()
@@ -35,17 +43,22 @@ class Merger:
         self._loops: dict[str, _Loop] = {}
         self._hosts: dict[int, str | None] = {}
         self._unfinished: list[int] = []
+        self._notes: defaultdict[str, list[int]] = defaultdict(list)
+        self._stalls: dict[int, Stall] = {}
 
     def add(self, totals: Totals) -> None:
         totals.settle()
         if not self._hosts:
-            self._notes = totals.notes
             self._pooled = dataclasses.replace(
-                totals, outside_ns=0, fallbacks={}, export=None, finished=True
+                totals, outside_ns=0, fallbacks={}, export=None, finished=True, stall=None
             )
         pooled, rank = self._pooled, totals.identity.rank
         self._hosts[rank] = totals.identity.host
         self._unfinished += [] if totals.finished else [rank]
+        for note in totals.notes:
+            self._notes[note].append(rank)
+        if totals.stall:
+            self._stalls[rank] = totals.stall
         pooled.wall_ns = max(pooled.wall_ns, totals.wall_ns)
         peaks = filter(None, [pooled.peak_memory_bytes, totals.peak_memory_bytes])
         pooled.peak_memory_bytes = max(peaks, default=None)
@@ -67,40 +80,62 @@ class Merger:
     def summary(self) -> model.Summary:
         pooled, world = self._pooled, self._pooled.identity.world_size
         missing = tuple(rank for rank in range(world) if rank not in self._hosts)
-        notes = list(self._notes)
+        notes = [
+            note if len(ranks) == len(self._hosts) else f"On {rank_list(ranks)}: {note}"
+            for note, ranks in sorted(self._notes.items(), key=lambda item: len(item[1]))
+        ]
+        if len(notes) > _MAX_NOTES:
+            notes[_MAX_NOTES:] = [
+                f"{len(notes) - _MAX_NOTES:,} more notes are in the ranks' files."
+            ]
         if missing:
-            notes.append(f"No report from {_ranks(missing)}: the figures cover the others only.")
+            notes.append(f"No report from {rank_list(missing)}: the figures cover the others only.")
         if self._unfinished:
             notes.append(
-                f"Only a snapshot from {_ranks(tuple(self._unfinished))}, which had not ended."
+                f"Only a snapshot from {rank_list(self._unfinished)}, which had not ended."
             )
         pooled.rows, pooled.notes = list(self._rows.values()), notes
         pooled.loops = [loop.totals() for loop in self._loops.values()]
         summary = summarize(pooled)
         main = main_loop(pooled.loops)
         steps = self._loops[main.name].steps if main else {}
-        stragglers = find_straggler(main, steps, self._hosts) if main else ()
-        share = min(1.0, (pooled.data_parallel_size or world) / world)
+        works = {name: compare_ranks(loop.steps) for name, loop in self._loops.items()}
+        findings = [*stuck(self._stalls, world), *summary.findings]
+        if work := works[main.name] if main else None:
+            assert main is not None
+            findings += stragglers(work, steps, self._hosts, main, pooled)
+            findings += imbalance(work, main, pooled)
+        means = (
+            dict(zip(work.ranks, map(fmean, zip(*work.work, strict=True)), strict=True))
+            if work
+            else {}
+        )
+        # Where ranks are missing, so is their share of the batches.
+        batches = min(world, pooled.data_parallel_size or world) * len(self._hosts) / world
         return dataclasses.replace(
             summary,
             run=dataclasses.replace(summary.run, missing_ranks=missing),
-            loops={name: self._loops[name].of_job(x, share) for name, x in summary.loops.items()},
-            findings=largest_first([*stragglers, *summary.findings]),
+            loops={
+                name: self._loops[name].of_job(loop, batches, works[name])
+                for name, loop in summary.loops.items()
+            },
+            findings=largest_first(findings),
             ranks=tuple(
-                _rank_row(rank, host, steps.get(rank)) for rank, host in self._hosts.items()
+                _rank_row(rank, host, steps.get(rank), means.get(rank))
+                for rank, host in self._hosts.items()
             ),
+            rank_work=_work_by_step(work, means) if work and work.numbers else None,
         )
 
 
 class _Loop:
     def __init__(self, first: LoopTotals) -> None:
-        self.steps: dict[int, RankStep] = {}
+        self.steps: dict[int, RankSteps] = {}
         self._pooled = LoopTotals(first.name, first.path, 0, 0, history=first.history)
         self._steady = 0
         self._parts: dict[Path, Part] = {}
-        self._slowest: dict[int, SlowStep] = {}
-        self._rates: defaultdict[str, list[model.Rates]] = defaultdict(list)
-        self._overall: defaultdict[str, list[float]] = defaultdict(list)
+        self._slowest: dict[int, tuple[SlowStep, int]] = {}  # with its rank's work in it
+        self._rates = JobRates()
         self._spreads: dict[str, float] = {}  # the widest, as if the ranks' batches varied together
 
     def add(self, rank: int, loop: LoopTotals) -> None:
@@ -119,57 +154,36 @@ class _Loop:
             own.times.merge(part.times)
             own.device_ns += part.device_ns
             own.starved_ns += part.starved_ns
+        uses = uses_of({part.path: part.category for part in loop.parts})
         for step in loop.slowest:
-            self._add_slow_step(dataclasses.replace(step, rank=rank))
-        rates, overall = throughput(loop)
-        for unit in rates:
-            self._rates[unit] += [rates[unit]] if rates[unit].mean is not None else []
-            self._overall[unit] += filter(None, [overall[unit]])
+            times = by_use(own_times(step.parts, step.time_ns), uses)
+            self._add_slow_step(step, rank, step.time_ns - times[Use.WAIT] - times[Use.BACKWARD])
+        self._rates.add(loop)
         for unit, spread in work_spread(loop).items():
             self._spreads[unit] = max(spread, self._spreads.get(unit, 0.0))
         if loop.step.count:
-            self.steps[rank] = rank_step(loop)
+            self.steps[rank] = RankSteps.of(loop)
 
-    def _add_slow_step(self, step: SlowStep) -> None:
-        # All ranks see a slow step. The one that waited least in it is the one that caused it.
-        known = self._slowest.get(step.number)
-        if known is None:
-            self._slowest[step.number] = step
-            if len(self._slowest) > _SLOWEST_KEPT:
-                del self._slowest[min(self._slowest.values(), key=lambda s: s.time_ns).number]
-        elif step.time_ns - waiting_ns(step) > known.time_ns - waiting_ns(known):
-            self._slowest[step.number] = dataclasses.replace(
-                step,
-                trace_id=step.trace_id or known.trace_id,
-                timeline=step.timeline or known.timeline,
-            )
+    def _add_slow_step(self, step: SlowStep, rank: int, work_ns: int) -> None:
+        """All ranks see a slow step. The one that waited least in it is the one that caused it."""
+        known, known_work_ns = self._slowest.get(step.number, (step, -1))
+        if work_ns > known_work_ns:
+            trace_id, timeline = step.trace_id or known.trace_id, step.timeline or known.timeline
+            step = dataclasses.replace(step, rank=rank, trace_id=trace_id, timeline=timeline)
+            self._slowest[step.number] = step, work_ns
+        if len(self._slowest) > _SLOWEST_KEPT:
+            del self._slowest[min(self._slowest, key=lambda n: self._slowest[n][0].time_ns)]
 
     def totals(self) -> LoopTotals:
-        slowest = sorted(self._slowest.values(), key=lambda step: -step.time_ns)
+        slowest = sorted((step for step, _ in self._slowest.values()), key=lambda s: -s.time_ns)
         return dataclasses.replace(self._pooled, parts=list(self._parts.values()), slowest=slowest)
 
-    def of_job(self, loop: model.Loop, share: float) -> model.Loop:
-        """Work adds up across ranks, and steps do not. `share` undoes ranks that share a batch."""
-
-        def combine(unit: str, values: list[float]) -> float | None:
-            if not values:
-                return None
-            mean = sum(values) / len(values)  # the least, where only some ranks run the loop
-            return mean if unit == "steps" else max(mean, sum(values) * share)
-
-        rates = {}
-        for unit, each in self._rates.items():
-            rates[unit] = model.Rates(combine(unit, [rate.mean or 0 for rate in each]))
-            if unit == "steps" and each:  # no rank knows the job's work in any one step
-                low, high = min(r.min or 0 for r in each), max(r.max or 0 for r in each)
-                rates[unit] = model.Rates(rates[unit].mean, low, high)
-        overall = {unit: combine(unit, each) for unit, each in self._overall.items()}
+    def of_job(self, loop: model.Loop, batches: float, work: RankWork | None) -> model.Loop:
         return dataclasses.replace(
-            loop,
+            self._rates.applied_to(loop, batches),
             steady_steps=self._steady,
-            throughput=rates,
-            overall_throughput=overall,
             work_spread=self._spreads,
+            rank_slowdown=work.slowdown if work else None,
         )
 
 
@@ -192,14 +206,27 @@ def _add_row(pooled: Row, row: Row) -> None:
         pooled.host_ns = (pooled.host_ns or 0) + row.host_ns
 
 
-def _rank_row(rank: int, host: str | None, step: RankStep | None) -> model.RankRow:
-    if step is None:
+def _rank_row(
+    rank: int, host: str | None, steps: RankSteps | None, work_ns: float | None
+) -> model.RankRow:
+    if steps is None:
         return model.RankRow(rank, host, 0, None, {})
-    sections = {join_path(path): part.mean / 1e9 for path, part in step.parts.items() if path}
-    other_s = step.parts[()].mean / 1e9
-    return model.RankRow(rank, host, step.steps, step.mean_ns / 1e9, sections, other_s)
+    sections = {join_path(path): ns / 1e9 for path, ns in steps.parts.items()}
+    times = steps.other_ns / 1e9, None if work_ns is None else work_ns / 1e9
+    return model.RankRow(rank, host, steps.count, steps.step_ns / 1e9, sections, *times)
 
 
-def _ranks(ranks: tuple[int, ...]) -> str:
-    more = f" and {len(ranks) - 16:,} more" if len(ranks) > 16 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:16]))}{more}"
+def _work_by_step(work: RankWork, means: dict[int, float]) -> model.WorkByStep:
+    """In a large job: the busiest ranks, and others from all over."""
+    drawn = set(work.ranks)
+    if len(drawn) > _RANKS_DRAWN:
+        drawn = set(sorted(means, key=means.__getitem__)[-_RANKS_DRAWN // 4 :])
+        drawn |= set(work.ranks[:: -(-len(work.ranks) // (_RANKS_DRAWN - len(drawn)))])
+    return model.WorkByStep(
+        tuple(work.numbers),
+        {
+            rank: tuple(round(row[at] / 1e9, 6) for row in work.work)
+            for at, rank in enumerate(work.ranks)
+            if rank in drawn
+        },
+    )

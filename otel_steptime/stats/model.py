@@ -139,6 +139,8 @@ class Loop:
     slowest: tuple[SlowestStep, ...] = ()
     counted_from: Mapping[str, str] = field(default_factory=dict)
     throughput_with_warmup: Mapping[str, float | None] = field(default_factory=dict)
+    communication_share: float | None = None
+    rank_slowdown: float | None = None
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,15 @@ class RankRow:
     step_s: float | None
     sections: Mapping[str, float]  # mean seconds a step, by path inside the step
     other_s: float | None = None
+    work_s: float | None = None  # without its waits for other ranks
+
+
+@dataclass(frozen=True)
+class WorkByStep:
+    """For some steps of the main loop, and some ranks."""
+
+    steps: tuple[int, ...]
+    work_s: Mapping[int, tuple[float, ...]]  # by rank
 
 
 @dataclass(frozen=True, repr=False)
@@ -205,6 +216,7 @@ class Summary:
     choices: tuple[Choice, ...] = ()
     syncs: tuple[Sync, ...] | None = None
     loaders: tuple[Loader, ...] = ()
+    rank_work: WorkByStep | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `summary.json`."""

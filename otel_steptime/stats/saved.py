@@ -8,6 +8,7 @@ import json
 from otel_steptime.stats import totals as t
 from otel_steptime.stats.codec import Codec, MalformedError, to_json
 from otel_steptime.stats.distribution import Distribution
+from otel_steptime.stats.step_sample import kept_for
 
 FORMAT = 1
 
@@ -16,15 +17,15 @@ FORMAT = 1
 SCHEMA: dict[type, str] = {
     t.Totals: """identity timing wall_ns outside_ns rows loops fallbacks compiles choices export
         data_parallel_size finished notes device? device_name? peak_memory_bytes?
-        syncs? overhead_ns? cores?""",
+        syncs? overhead_ns? cores? stall?""",
     t.Identity: "service run_id host rank local_rank world_size",
     t.Row: """path category times errors uncounted_ns overlap_ns device_ns starved_ns host_ns
         paused?""",
     Distribution: "count total squares min max buckets",
     t.LoopTotals: """name path first_ns last_ns steps warmup failed interrupted total_ns step data
-        other parts units history slowest origins? completed_ns? readings? loader?""",
+        other parts units history slowest origins? completed_ns? readings? loader? sample?""",
     t.LoaderTotals: """workers batch_size batches time_ns cpu_ns core_wait_ns disk_bytes detailed
-        parts""",
+        parts persistent""",
     t.Part: "path category times device_ns? starved_ns?",
     t.Unit: """work unknown_ns steady_work steady_unknown_ns steady_steps min_rate max_rate
         steady_squares?""",
@@ -33,6 +34,7 @@ SCHEMA: dict[type, str] = {
     t.TimelineEntry: "path start_ns duration_ns",
     t.Compiles: "graphs operators total_ns late late_ns late_steps reason? file? line?",
     t.Choice: "name decision baseline_s candidate_s",
+    t.Stall: "loop step path for_ns waiting routine line stack",
     t.Sync: "file line per_step",
     t.Export: "sent dropped not_traced pending destination",
 }
@@ -41,6 +43,8 @@ _CODEC = Codec(SCHEMA)
 
 def totals_to_json(totals: t.Totals) -> str:
     totals.settle()
+    kept = kept_for(totals.identity.world_size)
+    loops = [dataclasses.replace(loop, sample=loop.sample[:kept]) for loop in totals.loops]
     if totals.identity.rank:  # the job's history is rank 0's
         loops = [
             dataclasses.replace(
@@ -48,9 +52,9 @@ def totals_to_json(totals: t.Totals) -> str:
                 history=[],
                 slowest=[dataclasses.replace(step, timeline=[]) for step in loop.slowest[:16]],
             )
-            for loop in totals.loops
+            for loop in loops
         ]
-        totals = dataclasses.replace(totals, loops=loops)
+    totals = dataclasses.replace(totals, loops=loops)
     return to_json({"format": FORMAT, "totals": _CODEC.dump(totals)}, separators=(",", ":"))
 
 

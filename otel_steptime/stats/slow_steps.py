@@ -55,12 +55,25 @@ def spikes(loop: LoopTotals) -> list[Spike]:
                 found.append(spike)
             elif spike.excess_ns > max(limit, middle * (factor - 1)):
                 by_section[spike.section].append(spike)
-    compute = {part.path for part in loop.parts if part.category == "compute"}
     for path, group in by_section.items():
-        # Where the model often takes longer for no reason that we see, some batches are larger.
-        if path not in compute or len(group) < max(5, loop.step.count / 50):
+        if not _are_larger_batches(group, path, loop):
             found += _off_schedule(group)
     return sorted(found, key=lambda spike: -spike.excess_ns)
+
+
+def _are_larger_batches(group: list[Spike], path: Path, loop: LoopTotals) -> bool:
+    """The model often takes some times as long, here and there, for no reason that we see."""
+    part = next((part for part in loop.parts if part.path == path), None)
+    own_ns = (part.times if part else loop.other).quantile(0.5)
+    is_model = bool(part and part.category == "compute") or own_ns > loop.step.quantile(0.5) / 2
+    numbers = {spike.step.number for spike in group}
+    return (
+        is_model
+        and not group[0].in_data
+        and len(group) >= max(5, loop.step.count / 50)
+        and median(spike.excess_ns / max(1, spike.usual_ns) for spike in group) < 16
+        and sum(number + 1 in numbers for number in numbers) < 0.8 * len(numbers)
+    )
 
 
 def _explain(step: SlowStep, loop: LoopTotals, usual: float) -> Spike:
@@ -159,7 +172,10 @@ def _slow_steps(group: list[Spike], loop: LoopTotals, totals: Totals) -> Finding
             else "it was outside all sections"
         )
     why += "" if step.rank is None else f" on rank {step.rank}"
-    advice = cause.advice if cause else "Nothing that we measure explains it."
+    advice = cause.advice if cause else "We see no cause: look at what the script did there."
+    restarts = loop.loader is not None and loop.loader.workers and not loop.loader.persistent
+    if cause and cause.name == "epoch_start" and restarts:
+        advice = "Try persistent_workers=True."
     searchable = totals.export and totals.export.destination not in (None, "the run folder")
     return Finding(
         "slow_step",
@@ -208,7 +224,7 @@ def slowdown(loop: LoopTotals, totals: Totals) -> Iterator[Finding]:
         extra | {"epoch_start": 0}, last - first, in_data=name == "data"
     )
     why = (
-        f"In each step, {cause.evidence} more than at first. {cause.advice}"
+        f"What is new in each step: {cause.evidence}. {cause.advice}"
         if cause
         else "Look for something that grows, such as losses kept without .detach()."
     )

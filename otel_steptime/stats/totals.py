@@ -11,6 +11,7 @@ from otel_steptime.diagnostics import give_way
 from otel_steptime.stats.distribution import Distribution
 
 Path = tuple[str, ...]
+SampledStep = tuple[int, ...]  # its ordinal, number and work, then its time in each `Use`
 
 
 @dataclass(slots=True)
@@ -104,6 +105,7 @@ class LoaderTotals:
     disk_bytes: int = 0
     detailed: int = 0  # batches whose parts were timed
     parts: list[tuple[Path, int]] = field(default_factory=list)
+    persistent: bool = False
 
 
 @dataclass(slots=True)
@@ -128,6 +130,7 @@ class LoopTotals:
     completed_ns: int | None = None  # the time of all completed steps, warm-up too
     readings: dict[str, int] = field(default_factory=dict)  # summed over the steady steps
     loader: LoaderTotals | None = None
+    sample: list[SampledStep] = field(default_factory=list)
 
 
 def main_loop(loops: list[LoopTotals]) -> LoopTotals | None:
@@ -165,6 +168,20 @@ class Sync:
     file: str
     line: int
     per_step: float
+
+
+@dataclass(slots=True, frozen=True)
+class Stall:
+    """Where a process is, that has completed no step for too long."""
+
+    loop: str
+    step: int
+    path: Path
+    for_ns: int
+    waiting: bool  # in a collective, or where one may be
+    routine: bool  # in a checkpoint or a compilation, or between steps
+    line: str  # the innermost of the job's own code
+    stack: str
 
 
 @dataclass(slots=True, frozen=True)
@@ -214,6 +231,7 @@ class Totals:
     syncs: list[Sync] | None = None  # None where nobody looked
     overhead_ns: int | None = None  # our own cost
     cores: float | None = None  # that the process and its workers may use
+    stall: Stall | None = None
 
     def settle(self) -> None:
         """Call it before reading any distribution."""

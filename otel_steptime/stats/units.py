@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 UNKNOWN = "-"
 
 
@@ -36,6 +38,16 @@ def size(amount: int | None) -> str:
     if amount is None:
         return UNKNOWN
     return f"{amount / 2**30:.1f} GiB" if amount >= 2**30 else f"{amount / 2**20:.1f} MiB"
+
+
+def rank_list(ranks: Iterable[int]) -> str:
+    """Such as "rank 3", or "ranks 0, 4-7 and 12 more"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        runs[-1].append(rank) if runs and runs[-1][-1] == rank - 1 else runs.append([rank])
+    words = [f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs[:6]]
+    more = f" and {sum(map(len, runs[6:])):,} more" * (len(runs) > 6)
+    return f"rank{'s' * (sum(map(len, runs)) > 1)} {', '.join(words)}{more}"
 
 
 def source_line(file: str, line: int) -> str:

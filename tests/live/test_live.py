@@ -6,6 +6,7 @@ from pytest import approx
 
 import otel_steptime as st
 from otel_steptime.diagnostics import StrictError
+from otel_steptime.run import current_engine
 from tests.support import ROOT, eventually, loop, python, slow_loader, spend
 from tests.support.cuda import Simulated
 
@@ -106,3 +107,21 @@ def test_the_hang_watch_speaks_once_while_the_job_is_still_stuck(start, capsys):
     assert [span.name for span in run.spans] == ["stall", "all_reduce", "train"]
     assert run.spans[0].attributes["steptime.stall.path"] == "train/all_reduce"
     assert st.summary().to_dict()["export"]["sent"] == 2
+
+
+@pytest.mark.parametrize(("name", "speaks"), [("forward", True), ("checkpoint", False)])
+def test_the_hang_watch_learns_its_limit(start, capsys, name, speaks):
+    run = start(stall_after="auto")
+    for number in st.steps(range(11)):
+        with st.section(name):
+            run.clock.advance(10)
+            if number == 10:
+                run.clock.advance(180)
+                threading.Event().wait(1.5)
+                assert current_engine()._stall.stall is None
+                run.clock.advance(20)
+                eventually(lambda: current_engine()._stall.stall)
+                assert [each.kind for each in st.summary().findings] == ["stuck"] * speaks
+    st.shutdown()
+    assert ("has been open for 210.00 s" in capsys.readouterr().err) == speaks
+    assert "stuck" not in [each.kind for each in st.summary().findings]

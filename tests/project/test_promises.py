@@ -92,8 +92,8 @@ def test_totals_that_lack_a_figure_are_refused_and_not_read_as_zero():
 
 
 # Each may import only those before it.
-LAYERS = """imports interrupts process attributes diagnostics torch_state record fold stats settings
-otel_variables report console sinks ranks signals
+LAYERS = """imports interrupts process attributes diagnostics patches torch_state record
+fold stats settings otel_variables report console sinks ranks signals
 stall devices overhead ending engine run testing integrations cli __main__ __init__"""
 
 

@@ -14,7 +14,9 @@ WORDS = sys.argv[1:]
 
 
 def train(rank):
-    layers = torch.nn.Linear(8, 8)
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+    slow_backward = 0.1 * (rank == 1 and "slow-backward" in WORDS)
     if "fsdp" in WORDS:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
@@ -27,11 +29,15 @@ def train(rank):
     def loader():
         for _ in range(20):
             time.sleep(0.1 * (rank == 1 and "slow-data" in WORDS))
-            yield torch.ones(32, 8)
+            yield torch.rand(32, 8) + rank
 
     for number, batch in enumerate(st.steps(loader())):
         with st.section("forward"):
-            loss = model(batch).sum()
+            loss = model(batch).square().sum()
+            loss.register_hook(lambda _: time.sleep(slow_backward))
+            time.sleep(0.15 * (number % dist.get_world_size() == rank and "in-turn" in WORDS))
+            if rank == 1 and number == 12 and "stuck" in WORDS:
+                time.sleep(600)
             time.sleep(0.1 + 0.1 * (rank == 1 and "slow-forward" in WORDS))
         with st.section("backward"):
             loss.backward()
@@ -43,6 +49,8 @@ def train(rank):
         first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0"
         if rank == 1 and number == 12 and "kill" in WORDS and first_attempt:
             os.kill(os.getpid(), 9)
+    if rank == 0:
+        print(f"last loss {loss.item().hex()}", file=sys.stderr)
     dist.destroy_process_group()
     if rank == 1 and "hang" in WORDS:
         time.sleep(9)

@@ -9,10 +9,10 @@ import otel_steptime as st
 from otel_steptime.ranks import launch as launchers
 from otel_steptime.stats.merge import Merger
 from otel_steptime.stats.saved import totals_from_json
-from tests.support import finish, launch, spend
+from tests.support import finish, launch, python, spend
 
 
-def merged(start, tmp_path, ranks, text=False, **settings):
+def merged(start, tmp_path, ranks, **settings):
     """`ranks` holds, for each rank, its seconds in each section of a step, and outside them."""
     merger = Merger()
     for rank, sections in enumerate(ranks):
@@ -27,7 +27,7 @@ def merged(start, tmp_path, ranks, text=False, **settings):
             totals.identity, rank=rank, host=f"node{rank}", world_size=len(ranks)
         )
         merger.add(totals)
-    return merger.summary() if text else merger.summary().to_dict()
+    return merger.summary().to_dict()
 
 
 @pytest.mark.parametrize(("size", "expected"), [(None, 64), (1, 32)])
@@ -62,6 +62,7 @@ def test_what_a_rank_sends_is_data_or_an_error(text):
         ("RANK=5 LOCAL_RANK=1 WORLD_SIZE=8 SLURM_PROCID=1 SLURM_NTASKS=2", (5, 1, 8)),
         ("SLURM_PROCID=3 SLURM_LOCALID=1 SLURM_NTASKS=4 SLURM_STEP_ID=0", (3, 1, 4)),
         ("SLURM_PROCID=0 SLURM_NTASKS=4", (0, 0, 1)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0 SLURM_PTY_PORT=4000", (0, 0, 1)),
         ("OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_SIZE=3", (2, 2, 3)),
         ("RANK=high WORLD_SIZE=2", (0, 0, 1)),
     ],
@@ -103,9 +104,25 @@ def test_a_loop_that_one_rank_runs_alone_keeps_its_rate(start, tmp_path):
     assert summary["loops"]["train"]["throughput"]["samples"]["mean"] == 32
 
 
-def test_a_rank_that_waits_in_forward_for_anothers_logging_is_no_straggler(start, tmp_path):
-    summary = merged(start, tmp_path, [(0.01, 0.02, 0, 0.05), (0.06, 0.02, 0)], text=True)
-    (finding,) = summary.to_dict()["findings"]
+def test_time_outside_all_sections_is_not_blamed_without_evidence(start, tmp_path):
+    summary = merged(start, tmp_path, [(0.03, 0.1, 0), (0.03, 0.05, 0, 0.05)])
+    assert summary["findings"] == []
+
+
+def test_one_ranks_logging_for_which_many_wait(start, tmp_path):
+    (finding,) = merged(start, tmp_path, [(0.01, 0.02, 0, 0.05)] + [(0.01, 0.07, 0)] * 3)[
+        "findings"
+    ]
     assert (finding["rank"], finding["section"], finding["cost_s"]) == (0, ["train"], 0.05)
-    (other,) = (line for line in str(summary).split("Ranks")[1].splitlines() if "Other" in line)
-    assert other.split()[-3:] == ["50.0", "ms", "0"]
+
+
+def test_ranks_that_run_for_different_times(start, tmp_path):
+    train = merged(start, tmp_path, [(1,), (0.2,)])["loops"]["train"]
+    assert train["overall_throughput"]["samples"] == train["throughput"]["samples"]["mean"] == 64
+
+
+def test_a_ranks_subprocess_is_no_rank(tmp_path):
+    inner = "import otel_steptime as st; st.setup(); print(st.summary().run.world_size, flush=True)"
+    outer = f"{inner}; import subprocess, sys; subprocess.run([sys.executable, '-c', {inner!r}])"
+    env = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "3", "SLURM_PROCID": "0"}
+    assert python("-c", outer, env=env)[0].split() == ["3", "1"]

@@ -1,11 +1,12 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from pytest import approx
 
-from tests.support import finish, free_port, launch, python, rows
+from tests.support import eventually, finish, free_port, launch, python, rows, script
 from tests.support.receivers import values
 
 JOB = Path(__file__).with_name("job.py")
@@ -23,6 +24,10 @@ def stragglers(summary):
         (2, ["slow-forward"], [(1, "forward")]),
         (4, ["slow-data"], [(1, "data")]),
         (2, ["fsdp", "slow-data"], [(1, "data")]),
+        (2, ["fsdp", "slow-forward"], [(1, "forward")]),
+        (4, ["slow-backward"], [(1, "backward")]),
+        (2, ["fsdp", "slow-backward"], [(1, "backward")]),
+        (2, ["in-turn"], []),
         (2, [], []),
     ],
 )
@@ -35,6 +40,9 @@ def test_rank_0_prints_one_report_that_names_the_straggler(tmp_path, http, ranks
     assert err.count("Sections") == 1 and stragglers(summary) == expected
     assert json.loads((tmp_path / "summary.json").read_text()) == summary
     train = summary["loops"]["train"]
+    assert ("imbalance" in [f["kind"] for f in summary["findings"]]) == (words == ["in-turn"])
+    assert {"train/forward/communication", "train/backward/communication"} <= rows(summary).keys()
+    assert train["communication_share"] > (0.1 if words else 0)
     assert (train["steps"], len(summary["ranks"])) == (20, ranks)
     assert train["throughput"]["samples"]["mean"] == approx(
         32 * ranks / train["step_s"]["mean"], rel=0.02
@@ -65,7 +73,7 @@ def test_two_agents_as_two_nodes_with_no_shared_folder(tmp_path):
     (out, _), (_, err) = map(finish, nodes)
     assert stragglers(json.loads(out)) == [(1, "forward")] and "Sections" not in err
     assert "steptime:" not in err
-    assert "straggler" in python("-m", "otel_steptime", "report", tmp_path / "0")[0]
+    assert "sets the pace" in python("-m", "otel_steptime", "report", tmp_path / "0")[0]
 
 
 def test_ranks_that_the_script_spawns_meet_through_its_process_group(tmp_path):
@@ -93,3 +101,71 @@ def test_a_rank_that_hangs_is_not_waited_for_but_the_folder_has_it_later(tmp_pat
     assert json.loads(out)["run"]["missing_ranks"] == [1]
     page = python("-m", "otel_steptime", "report", tmp_path, "--format=html")[0]
     assert "Ranks by section" in page and "No report" not in page
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_timing_the_waits_changes_no_bit(kind):
+    if kind == "fsdp" and torch.__version__ < "2.13":
+        pytest.skip("this FSDP needs a GPU")
+    command = (*ONE_NODE, "--nproc-per-node=2", JOB, kind)
+    errors = [python(*command, env={"STEPTIME_DISABLED": off})[1] for off in "01"]
+    timed, plain = (re.search(r"last loss (\S+)", each)[1] for each in errors)
+    assert timed == plain and "communication" in errors[0]
+
+
+def test_the_stuck_rank_is_named_while_the_job_hangs_and_after_it_is_killed(tmp_path):
+    def stuck():
+        file = tmp_path / "summary.json"
+        findings = json.loads(file.read_text())["findings"] if file.exists() else []
+        return [each for each in findings if each["kind"] == "stuck" and each["section"]]
+
+    env = {"STEPTIME_RUN_DIR": str(tmp_path), "STEPTIME_STALL_AFTER": "4"}
+    job = launch(*ONE_NODE, "--nproc-per-node=3", JOB, "stuck", env=env)
+    try:
+        hung = eventually(lambda: [each for each in stuck() if each["rank"] == 1], 120)
+    finally:
+        job.terminate()
+        _, err = finish(job, status=1)
+    for (finding,) in (hung, stuck()):
+        assert (finding["rank"], finding["step"]) == (1, 12) and "sleep(600)" in finding["stack"]
+        assert finding["section"] == ["train", "forward"]
+    assert "steptime: rank 1: step 12 of train has been open" in err
+    assert "steptime: rank 0: Rank 1 got stuck in train/forward at step 12" in err
+
+
+def test_two_agents_agree_after_a_restart_that_only_one_counts(tmp_path):
+    code = """
+        import os, pathlib, time, otel_steptime as st
+        first = not pathlib.Path("failed").exists()
+        st.setup(print_summary=False)
+        for number in st.steps(range(600 if first else 20)):
+            time.sleep(0.1)
+            if first and os.environ["RANK"] == "1" and number == 30:
+                pathlib.Path("failed").touch(), os._exit(1)
+        print(st.summary().run.world_size, st.summary().run.id)
+    """
+    meeting = f"--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{free_port()} --rdzv-id=x"
+    options = f"--nnodes=2 --max-restarts=3 --local-addr=127.0.0.1 {meeting}".split()
+    job = script(tmp_path, code)
+    agents = [launch(*TORCHRUN, *options, job, cwd=tmp_path) for _ in range(2)]
+    first, second = (finish(agent)[0].split() for agent in agents)
+    assert first == second and first[0] == "2"
+
+
+def test_a_job_on_loopback_gains_no_wider_listener_and_none_stays_open(tmp_path):
+    code = """
+        import os, psutil, torch.distributed as dist, otel_steptime as st
+        def listeners():
+            return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+        rank = int(os.fork() == 0)
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+        before = listeners()
+        st.setup(print_summary=False)
+        for _ in st.steps(range(5)):
+            dist.barrier()
+        ours = listeners() - before
+        st.shutdown()
+        os._exit(0) if rank else os.wait()
+        print([each.ip for each in ours], listeners() - before, len(st.summary().ranks))
+    """
+    assert python(script(tmp_path, code), cwd=tmp_path)[0] == "['127.0.0.1'] set() 2\n"

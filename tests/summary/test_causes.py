@@ -124,3 +124,20 @@ def test_a_containers_limit_and_throttling(tmp_path, monkeypatch, files):
     probe.start()
     assert system.usable_cores() == 0.5 and probe.read()[3] == 7000
     probe.stop()
+
+
+@pytest.mark.parametrize(
+    ("extra", "slow"),
+    [
+        (lambda number, rng: 0.15 * (rng.random() < 0.1), False),
+        (lambda number, rng: 5 * (rng.random() < 0.03), True),
+        (lambda number, rng: 0.15 * (150 < number < 230), True),
+    ],
+    ids=["buckets", "stalls", "a slow stretch"],
+)
+@pytest.mark.parametrize("name", ["forward", "model"])
+def test_with_no_counts_only_what_looks_like_larger_batches_is_excused(run, name, extra, slow):
+    rng = random.Random(0)
+    for number in st.steps(range(400)):
+        spend(run.clock, name, 0.05 + extra(number, rng))
+    assert bool(findings("slow_step")) == slow

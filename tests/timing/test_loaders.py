@@ -132,3 +132,25 @@ def test_spawned_workers_under_steptime_run(tmp_path):
     _, err = python("-m", "otel_steptime", "run", "--run-dir", tmp_path, script(tmp_path, code))
     (loader,) = json.loads((tmp_path / "summary.json").read_text())["loaders"]
     assert loader["parts"][0]["mean_s"] >= 0.02 and err.count("steptime ") == 1
+
+
+def test_a_slow_sampler_is_not_for_workers_to_fix(run):
+    sampler = (run.clock.advance(0.03) or [0, 1] for _ in range(20))
+    for _ in st.steps(DataLoader(Items(abs), batch_sampler=sampler)):
+        spend(run.clock, "forward", 0.01)
+    assert "look at the sampler" in findings()[0]["message"]
+
+
+@pytest.mark.parametrize("version", ["transforms", "transforms.v2"])
+def test_odd_and_compiled_transforms_work_as_ever(run, version):
+    class Options(dict):
+        __getattr__ = dict.__getitem__
+
+        def __call__(self, item):
+            return item
+
+    compose, graphs = pytest.importorskip(f"torchvision.{version}").Compose, []
+    inner = compose([torch.abs, torch.sin])
+    inner = torch.compile(inner, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    assert len(list(st.steps(DataLoader(Items(compose([Options(), Options(), inner])), 4)))) == 6
+    assert len(graphs) == 1 and "__getitem__/decode/Options (2)" in loader_parts()[1]

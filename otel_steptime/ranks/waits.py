@@ -1,0 +1,125 @@
+"""Times DDP's and FSDP's waits for the other ranks, as the section "communication".
+
+It only looks on: no collective is called, and no gradient is touched. The names that it wraps are
+PyTorch's private ones, since the public hooks cannot tell where a wait ends.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import Any
+
+from otel_steptime import torch_state
+from otel_steptime.diagnostics import guard, hide_our_frame
+from otel_steptime.patches import Patches
+from otel_steptime.process import process
+from otel_steptime.record.section import Section
+from otel_steptime.stats.step_sample import COMMUNICATION
+
+_GUARD = guard("timing the wait for other ranks")
+_DDP = "torch.nn.parallel.distributed"
+_FSDP = "torch.distributed.fsdp._fully_shard"
+
+
+class _Wait(Section):
+    needs_stop = becomes_current = False
+
+    def __init__(self) -> None:
+        super().__init__(COMMUNICATION, COMMUNICATION)
+        self.plain = False
+
+
+class Waits:
+    def __init__(self) -> None:
+        self._patches = Patches()
+        self._installed = False
+        self._running: _Wait | None = None
+        self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._queued_for = -1  # the backward pass
+
+    def install(self) -> None:
+        if self._installed:
+            return
+        self._installed = True
+        self._patches.when_imported(_DDP, self._watch_ddp)
+        self._patches.when_imported(f"{_FSDP}._fsdp_state", self._watch_fsdp)
+
+    def remove(self) -> None:
+        self._patches.undo()
+
+    def _watch_ddp(self, module: Any) -> None:
+        def before_forward(original: Any) -> Any:
+            def check(model: Any) -> Any:
+                if model not in self._watched:
+                    with _GUARD:
+                        self._watch_gradients(model)
+                return original(model)
+
+            return eager(check)
+
+        def eager(
+            function: Any,
+        ) -> Any:  # DDP's own frames are never compiled, and ours must not be
+            compiler = sys.modules["torch"].compiler
+            return compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+        kind = module.DistributedDataParallel
+        self._patches.wrap(kind, "_check_sync_bufs_pre_fwd", before_forward)
+        self._patches.wrap(kind, "_sync_module_buffers", lambda f: eager(self._timed(f)))
+
+    def _watch_gradients(self, model: Any) -> None:
+        self._watched.add(model)
+        learning = [each for each in model.parameters() if each.requires_grad]
+        for at in {0, len(learning) // 2, len(learning) - 1}:  # a pass may leave some unused
+            self._patches.on_undo(
+                learning[at].register_post_accumulate_grad_hook(self._learnt).remove
+            )
+
+    def _learnt(self, parameter: Any) -> None:
+        """DDP waits in a callback at the end of backward. Ours come before and after it."""
+        if not torch_state.compiling() and self._queued_for != (this := torch_state.backward_id()):
+            self._queued_for = this
+            with _GUARD:
+                torch_state.after_backward(self._gradients_are_done)
+
+    def _gradients_are_done(self) -> None:
+        self._end()  # one that an error has left running
+        if self._begin():
+            torch_state.after_backward(self._end)
+
+    def _watch_fsdp(self, module: Any) -> None:
+        groups = sys.modules[f"{_FSDP}._fsdp_param_group"]
+        self._patches.wrap(groups.FSDPParamGroup, "unshard", self._timed)
+        self._patches.wrap(groups.FSDPParamGroup, "wait_for_unshard", self._timed)
+        self._patches.wrap(groups, "foreach_reduce", self._timed)
+        self._patches.wrap(module.FSDPState, "_root_post_backward_final_callback", self._timed)
+
+    def _timed(self, original: Any) -> Any:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            began = not torch_state.compiling() and self._begin()
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                hide_our_frame(error)
+                raise
+            finally:
+                if began:
+                    self._end()
+
+        return timed
+
+    def _begin(self) -> bool:
+        recorder = process.recorder
+        if recorder is None or (self._running and self._running.end_ns is None):
+            return False
+        inside = recorder.innermost() or recorder.backward_caller()
+        if inside.category == COMMUNICATION if inside else recorder.inferring is None:
+            return False
+        self._running = _Wait().__enter__()
+        return True
+
+    def _end(self) -> None:
+        running, self._running = self._running, None
+        if running is not None and running.end_ns is None:
+            running.finish()

@@ -1,0 +1,60 @@
+"""A loop's throughput over all ranks: their work added up, over the longest of their times."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+
+from otel_steptime.stats import model
+from otel_steptime.stats.loop_figures import throughput, throughput_with_warmup
+from otel_steptime.stats.totals import LoopTotals
+
+_Rates = dict[str, list[tuple[float, int]]]  # by unit: each rank's rate, and the time under it
+
+
+class JobRates:
+    def __init__(self) -> None:
+        self._steady: _Rates = defaultdict(list)
+        self._overall: _Rates = defaultdict(list)
+        self._with_warmup: _Rates = defaultdict(list)
+        self._step_rates: list[model.Rates] = []
+
+    def add(self, loop: LoopTotals) -> None:
+        steady, overall = throughput(loop)
+        self._step_rates += [steady["steps"]] * (steady["steps"].mean is not None)
+        for known, rates, time_ns in (
+            (self._steady, {unit: each.mean for unit, each in steady.items()}, loop.step.total),
+            (self._overall, overall, loop.last_ns - loop.first_ns),
+            (self._with_warmup, throughput_with_warmup(loop), loop.completed_ns or 0),
+        ):
+            for unit, rate in rates.items():
+                known[unit] += [] if rate is None else [(rate, time_ns)]
+
+    def applied_to(self, loop: model.Loop, batches: float) -> model.Loop:
+        """`batches` is how many different ones the ranks work on at once."""
+        steady = {unit: model.Rates(rate) for unit, rate in _summed(self._steady, batches).items()}
+        if each := self._step_rates:  # no rank knows the job's work in any one step
+            low, high = min(r.min or 0 for r in each), max(r.max or 0 for r in each)
+            steady["steps"] = model.Rates(steady["steps"].mean, low, high)
+        return dataclasses.replace(
+            loop,
+            throughput=steady,
+            overall_throughput=_summed(self._overall, batches),
+            throughput_with_warmup=_summed(self._with_warmup, batches),
+        )
+
+
+def _summed(rates: _Rates, batches: float) -> dict[str, float | None]:
+    summed: dict[str, float | None] = {}
+    for unit in sorted(rates, key=lambda unit: unit == "steps"):
+        # A pipeline's middle stages count no samples, and must not thin out the rate.
+        counting = [each for each in rates[unit] if each[0]] or rates[unit]
+        longest_ns = max((time_ns for _, time_ns in counting), default=0)
+        shares = [rate * (time_ns / longest_ns) for rate, time_ns in counting if longest_ns]
+        if not shares or unit == "steps":
+            summed[unit] = max(shares, default=None)
+        else:  # each rank does FLOPs of its own, even on a batch that it shares
+            summed[unit] = sum(shares) * (
+                1 if unit == "flops" else min(1, max(1, batches) / len(shares))
+            )
+    return summed

@@ -1,0 +1,91 @@
+"""A bounded sample of a loop's steps, which all ranks pick alike with no word between them."""
+
+from __future__ import annotations
+
+import enum
+import heapq
+import re
+from collections.abc import Iterable, Mapping
+
+from otel_steptime.fold.finished import FinishedStep
+from otel_steptime.fold.pace import work_of
+from otel_steptime.stats.totals import Path, SampledStep
+
+COMMUNICATION = "communication"
+_KEPT, _LEAST_KEPT, _KEPT_BY_ALL_RANKS = 128, 16, 65_536
+_COLLECTIVE = re.compile(r"reduce|gather|barrier|broadcast|collective|sync|comm\b", re.IGNORECASE)
+
+
+class Use(enum.IntEnum):
+    """What a section's own time may be, from surely work to surely a wait for other ranks."""
+
+    INPUT = 0
+    COMPUTE = 1
+    UNKNOWN = 2  # a section with no category that we know
+    BACKWARD = 3  # in which no wait was measured, so it may hide one
+    OUTSIDE = 4  # in no section
+    WAIT = 5
+
+
+def uses_of(categories: Mapping[Path, str]) -> dict[Path, Use]:
+    """For each path in a step, and () for the time outside them."""
+    measured = {path[:-1] for path, category in categories.items() if category == COMMUNICATION}
+    uses: dict[Path, Use] = {(): Use.OUTSIDE}
+    for path, category in categories.items():
+        if category == COMMUNICATION or (category != "data" and any(map(_COLLECTIVE.search, path))):
+            uses[path] = Use.WAIT
+        elif category in ("data", "io", "transfer"):
+            uses[path] = Use.INPUT
+        elif "backward" in path and path[: path.index("backward") + 1] not in measured:
+            uses[path] = Use.BACKWARD
+        else:
+            uses[path] = Use.COMPUTE if category in ("compute", "compile") else Use.UNKNOWN
+    return uses
+
+
+def own_times(parts: Iterable[tuple[Path, float]], step_ns: float) -> dict[Path, float]:
+    """Each section's time less its children's."""
+    times = dict(parts)
+    own = {(): step_ns, **times}
+    for path, spent in times.items():
+        if path[:-1] in own:
+            own[path[:-1]] -= spent
+    return {path: max(0, spent) for path, spent in own.items()}
+
+
+def by_use(own: Mapping[Path, float], uses: Mapping[Path, Use]) -> list[int]:
+    times = [0] * len(Use)
+    for path, spent in own.items():
+        times[uses[path]] += round(spent)
+    return times
+
+
+def kept_for(world_size: int) -> int:
+    """The first steps of a sample are a sample too, so a large job sends fewer."""
+    return 0 if world_size == 1 else max(_LEAST_KEPT, _KEPT_BY_ALL_RANKS // world_size)
+
+
+class StepSampler:
+    """Keeps the steps whose scrambled ordinals are least. A stride could match the job's own."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[int, SampledStep]] = []
+        self._uses: dict[Path, Use] = {}
+        self._uses_for: object = None
+
+    def offer(self, step: FinishedStep) -> None:
+        key = -(step.id.ordinal * 2_654_435_761 % 2**32)
+        if len(self._heap) >= _KEPT and key <= self._heap[0][0]:
+            return
+        depth = len(step.section.node.path)
+        if self._uses_for != step.parts.keys():
+            self._uses_for = step.parts.keys()
+            self._uses = uses_of({node.path[depth:]: node.category for node in step.parts})
+        own = own_times([(node.path[depth:], ns) for node, ns in step.parts.items()], step.time_ns)
+        work = round(min(work_of(step.counts), 1e24))
+        sampled = (step.id.ordinal, step.id.number, work, *by_use(own, self._uses))
+        push = heapq.heappush if len(self._heap) < _KEPT else heapq.heappushpop
+        push(self._heap, (key, sampled))
+
+    def steps(self) -> list[SampledStep]:
+        return [sampled for _, sampled in sorted(self._heap, reverse=True)]

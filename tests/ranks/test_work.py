@@ -1,0 +1,120 @@
+"""Simulated jobs of many ranks, in the shapes that real ones have."""
+
+import dataclasses
+import random
+
+import pytest
+from pytest import approx
+
+import otel_steptime as st
+from otel_steptime.run import current_engine
+from otel_steptime.stats.merge import Merger
+from otel_steptime.stats.saved import totals_from_json, totals_to_json
+from otel_steptime.stats.stuck import stuck
+from otel_steptime.stats.totals import Stall
+from tests.support import spend
+
+# Where the fast ranks wait.
+WAITS = ["measured", "category", "named", "in backward", "outside"]
+
+
+def as_rank(rank, ranks, host="node"):
+    st.shutdown()
+    totals = current_engine()._ending.totals
+    place = dataclasses.replace(totals.identity, rank=rank, host=host, world_size=ranks)
+    return totals_from_json(totals_to_json(dataclasses.replace(totals, identity=place)))
+
+
+def job(start, work, waits, ranks=8, steps=40, hosts=1):
+    """`work(rank, rng)` gives a step's seconds in forward and backward, and its tokens."""
+    rng, merger = random.Random(0), Merger()
+    plan = [[work(rank, rng) for rank in range(ranks)] for _ in range(steps)]
+    for rank in range(ranks):
+        run = start(exporter=None, device="cpu", timing="host")
+        for row in plan:
+            forward, backward, *tokens = row[rank]
+            wait = max(each[0] + each[1] for each in row) - forward - backward
+            with st.step(**dict(zip(["tokens"], tokens, strict=False))):
+                spend(run.clock, "forward", forward)
+                with st.section("backward"):
+                    run.clock.advance(backward + wait * (waits == "in backward"))
+                    if waits == "measured":
+                        spend(run.clock, "communication", wait, "communication")
+                if waits in ("category", "named"):
+                    names = {"category": ("exchange", "communication"), "named": ("all_reduce",)}
+                    spend(run.clock, names[waits][0], wait, *names[waits][1:])
+                run.clock.advance(wait * (waits == "outside"))
+        merger.add(as_rank(rank, ranks, f"node{rank * hosts // ranks}"))
+    summary = merger.summary().to_dict()
+    return summary["loops"]["train"], summary["findings"]
+
+
+@pytest.mark.parametrize("waits", WAITS[:3] + WAITS[4:])
+def test_one_slow_rank_costs_its_excess_in_all_sections(start, waits):
+    train, (finding,) = job(start, lambda rank, _: (2, 4) if rank == 3 else (1, 2), waits)
+    assert (finding["kind"], finding["ranks"], finding["cost_s"]) == ("straggler", [3], 3)
+    assert finding["saves_share"] == 0.5 and train["rank_slowdown"] == approx(6 / 3.375)
+    share = approx(7 / 16) if waits in WAITS[:2] else None
+    assert train["communication_share"] == share
+
+
+@pytest.mark.parametrize("waits", WAITS)
+@pytest.mark.parametrize(("hosts", "advice"), [(1, "pipeline stage"), (4, "All ranks on node3")])
+def test_a_group_that_is_slow_alike(start, waits, hosts, advice):
+    _, (finding,) = job(start, lambda rank, _: (1 + (rank >= 6), 2), waits, hosts=hosts)
+    assert finding["ranks"] == [6, 7] and advice in finding["message"]
+
+
+@pytest.mark.parametrize("waits", WAITS)
+@pytest.mark.parametrize("counted", [True, False])
+def test_a_slowest_rank_that_changes_is_nobodys_fault(start, waits, counted):
+    def uneven(rank, rng):
+        tokens = rng.randint(200, 1000)
+        return (tokens / 1000, tokens / 500, tokens)[: 2 + counted]
+
+    _, findings = job(start, uneven, waits)
+    found = [(each["kind"], each["rank"], each["cause"]) for each in findings]
+    sure = counted or waits != "in backward"  # with backward's share unseen, forward's is too small
+    assert found == [("imbalance", None, "tokens" if counted else None)] * sure
+
+
+@pytest.mark.parametrize("waits", WAITS[:3] + WAITS[4:])
+@pytest.mark.parametrize(("slower", "expected"), [(1.15, [5]), (1, [])])
+def test_15_percent_in_backward_alone_is_found_through_noise(start, waits, slower, expected):
+    def noisy(rank, rng):
+        return rng.gauss(1, 0.03), rng.gauss(2, 0.06) + 3 * (slower - 1) * (rank == 5)
+
+    assert [finding["rank"] for finding in job(start, noisy, waits)[1]] == expected
+
+
+def stall(step, path, *, waiting=False, routine=False):
+    return Stall("train", step, ("train", path), 10**11, waiting, routine, "job.py:7", "a stack")
+
+
+@pytest.mark.parametrize(
+    ("stalls", "expected"),
+    [
+        ([stall(7, "backward", waiting=True)] * 2 + [stall(7, "data")], (2, 7, "data")),
+        ([stall(8, "forward"), stall(7, "log"), stall(8, "forward")], (1, 7, "log")),
+        ([stall(7, "save", routine=True), *[stall(7, "sync", waiting=True)] * 2], (0, 7, "save")),
+        ([stall(7, "backward", waiting=True), None, stall(7, "backward", waiting=True)], (1, 7)),
+        ([stall(7, "backward", waiting=True)] * 3, (None, 7, "backward")),
+        ([stall(7, "checkpoint", routine=True)] * 3, None),
+        ([None] * 3, None),
+    ],
+)
+def test_who_the_others_are_waiting_for(stalls, expected):
+    found = stuck({rank: each for rank, each in enumerate(stalls) if each}, 3)
+    named = [(each.rank, each.step, *(each.section or ())[-1:]) for each in found]
+    assert named == [expected] * bool(expected)
+
+
+def test_a_balanced_pipeline_whose_stages_wait_in_different_places(start):
+    merger = Merger()
+    for rank in range(4):
+        run = start(exporter=None)
+        for _ in st.steps(range(10)):
+            spend(run.clock, "forward", 1)
+            spend(run.clock, "all_reduce", 2) if rank in (0, 3) else run.clock.advance(2)
+        merger.add(as_rank(rank, 4))
+    assert merger.summary().findings == ()
