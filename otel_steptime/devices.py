@@ -24,6 +24,9 @@ class Devices:
         self.memory = MemoryProbe(self._cuda, clock) if self._cuda else None
         self.syncs = SyncFinder(settings.warmup_steps) if settings.find_syncs else None
 
+    def name(self) -> str | None:
+        return self._cuda.name if self._cuda else None
+
     def describe(self, totals: Totals) -> None:
         totals.timing = self.timer.mode if self.timer else "host"
         if self.memory and not on_own_thread():

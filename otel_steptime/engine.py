@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,11 +13,13 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import INVALID_SPAN_CONTEXT, SpanContext
 
 from otel_steptime import console, stall
+from otel_steptime.attempts import Attempts
 from otel_steptime.devices import Devices
 from otel_steptime.diagnostics import OwnThread, describe, guard, signals_blocked
 from otel_steptime.ending import Ending
 from otel_steptime.fold.finished import Sink
 from otel_steptime.fold.fold import Fold, TapeReader
+from otel_steptime.mfu import Mfu
 from otel_steptime.overhead import Overhead
 from otel_steptime.process import process
 from otel_steptime.ranks import launch
@@ -37,15 +40,17 @@ from otel_steptime.sinks.folder import RunFolder
 from otel_steptime.sinks.hooks import Hooks
 from otel_steptime.sinks.outbox import Outbox
 from otel_steptime.sinks.progress import Progress, StepInfo
+from otel_steptime.sinks.recent import RecentSteps
 from otel_steptime.sinks.spans import SpanSink
 from otel_steptime.stats.model import Summary
 from otel_steptime.stats.processor import SummaryProcessor, summarize
-from otel_steptime.stats.totals import Identity, Totals, main_loop
+from otel_steptime.stats.totals import Identity, RunProgress, Totals, main_loop
 
 _INTERRUPTED = "A signal handler raised while we were counting, so a few steps are left out."
 _DEVICE_WAIT_S = 5.0
 _TICK_S = 1.0
 _SNAPSHOT_S = 15.0
+_PROGRESS_S = 1.9  # every second tick
 _FIRST_WRITE_S = 10.0
 _CATCH_UP_AT = (198, 190, 100)  # of those, counted down
 _EAGER_SEARCHES = 200  # steps that each look for a process group; after them, one a second does
@@ -68,7 +73,8 @@ class Engine:
         devices = self._devices = Devices(settings, clock)
         self._compiles = CompileProbe(clock)
         probes: list[Probe] = [CollectorProbe(clock), self._compiles]
-        probes += filter(None, [devices.memory])
+        self._mfu = Mfu(settings, devices.name)
+        probes += filter(None, [devices.memory, self._mfu.counter])
         if system.AVAILABLE and settings.clock is None:
             probes.append(system.SystemProbe())
         self._cores = system.usable_cores() / launch.ranks_on_this_host()
@@ -88,11 +94,15 @@ class Engine:
         )
         self._hang = HangReport(self._group)
         sinks: list[Sink] = [self.spans, self.processor, self.progress, log]
-        sinks += filter(None, [self._stall])
+        self._recent = RecentSteps()
+        sinks += filter(None, [self._stall, self._recent if self.folder else None])
         if self.hooks.hooks:
             sinks.append(self.hooks)
             recorder.on_fetch = self.hooks.call
         self._fold = Fold(sinks, settings.warmup_steps, [n for p in probes for n in p.names])
+        self._fold.flop_table = self._mfu.counter.table if self._mfu.counter else None
+        self._mfu.attach(recorder, self._counts_flops_uncompiled)
+        self._attempts = Attempts(settings, recorder, self._group, self.processor.ledger)
         self.reader = TapeReader(recorder, self._fold)
         recorder.flush, recorder.upkeep = self.reader.flush, self._upkeep
         recorder.span_context = self._span_context
@@ -138,6 +148,7 @@ class Engine:
             probe.start()
         self._take_identity()
         self._snapshot()
+        self._save_progress()
         if self.folder:
             self.folder.writer.flush(_FIRST_WRITE_S)
         if self.spans.outboxes or self._stall:
@@ -171,6 +182,11 @@ class Engine:
                 if self.identity.rank == 0:
                     console.print_text(tables.printable(line))
 
+    def _counts_flops_uncompiled(self) -> bool:
+        self.reader.flush()
+        loops = [each.running_totals for each in list(self.processor.loops.values())]
+        return not self._compiles.read()[0] and any("flops" in loop.units for loop in loops)
+
     def _search_for_ranks(self, *, again: bool) -> None:
         if self._group.search() or (again and self._group.catch_up()):
             self._take_identity()
@@ -197,13 +213,14 @@ class Engine:
     def _claim_folder(self, *, now: bool = False) -> None:
         if self.folder and (now or self._group.id_is_final):
             with guard("writing the run folder"):
-                self.folder.claim(self.identity)
+                if self.folder.claim(self.identity) and self.identity.rank == 0:
+                    self._attempts.find_earlier(self.folder.top)
 
     def _watch(self) -> None:
         """What must go on while the job's own thread is busy, or stuck."""
         limit_s = self.settings.stall_after
         tick_s = min(_TICK_S, limit_s / 4) if isinstance(limit_s, float) else _TICK_S
-        saved, flushes = self._began, 0
+        saved, progress_saved, flushes = self._began, self._began, 0
         while not self._stopped.wait(tick_s):
             with guard("the background watch"):
                 if flushes == self.reader.flushes:  # the job has made none meanwhile
@@ -221,6 +238,9 @@ class Engine:
                     saved = now
                     self._claim_folder(now=now - self._began > _SNAPSHOT_S)
                     self._snapshot()
+                if now - progress_saved >= min(_PROGRESS_S, (now - self._began) / 60):
+                    progress_saved = now
+                    self._save_progress()
 
     def _running(self) -> list[stall.Lineage]:
         with self.reader.settled():
@@ -247,13 +267,30 @@ class Engine:
         totals.data_parallel_size = self.settings.data_parallel_size
         totals.finished, totals.cores = finished, self._cores
         totals.notes += self.notes + [_INTERRUPTED] * self.reader.placer.lost_some
-        if self._stall:
-            signalled = process.signals is not None and process.signals.received
-            if not finished or signalled or self._stall.ended_in_error:
-                totals.stall = self._stall.stall
+        state = self._state(finished=finished)
+        totals.stall = self._stall.stall if self._stall and state != "ended" else None
+        self._attempts.describe(totals, state)
         self._devices.describe(totals)
+        self._mfu.describe(totals)
         self._overhead.describe(totals)
         return totals
+
+    def _state(self, *, finished: bool = False) -> str:
+        stall = self._stall and self._stall.stall
+        if not finished:
+            return "stuck" if stall and not stall.routine else "running"
+        if process.signals is not None and process.signals.received:
+            return "killed"
+        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        return "failed" if crashed or self.processor.ledger.broke_off else "ended"
+
+    def _save_progress(self, *, finished: bool = False) -> None:
+        if self.folder and self.identity.rank == 0:
+            with guard("writing the run folder"), self.reader.settled():
+                attempt = self._attempts.current(self._state(finished=finished))
+                self.folder.save_progress(
+                    RunProgress(attempt, self._recent.figures()), final=finished
+                )
 
     def summary(self) -> Summary:
         if self._ending:
@@ -303,6 +340,7 @@ class Engine:
             began_ns = self._began_ns + self.recorder.epoch_ns
             parts = self.settings, self._group, self.folder, self.spans
             self._ending = ending = Ending(*parts, totals, summarize(totals), began_ns)
+        self._save_progress(finished=True)
         self._upkeep()
         ending.carry_out(self.processor.calls, deadline)
         self.hooks.call("end", ending.summary)
@@ -314,6 +352,7 @@ class Engine:
 
     def _stop_probes(self) -> None:
         self._waits.remove()
+        self._mfu.stop()
         for probe in self.recorder.probes:
             probe.stop()
 

@@ -199,6 +199,19 @@ class Settings:
         None, *_POSITIVE, "how many ranks have batches of their own"
     )
     find_syncs: bool = _setting(False, *_FLAG, "name the lines that make the host wait for the GPU")
+    peak_flops: float | None = _setting(
+        None,
+        lambda v: _require(_positive(v) >= 1e6, _positive(v)),
+        "one device's dense peak in FLOP/s, such as 989e12",
+        "one device's dense peak in FLOP/s, for MFU",
+    )
+    count_flops: bool = _setting(False, *_FLAG, "count a step's FLOPs, for MFU")
+    job: str | None = _setting(
+        None,
+        functools.partial(_matching, r"\S.{0,199}"),
+        "a name of up to 200 characters",
+        "runs in one folder with this name are attempts at one job",
+    )
 
 
 PLAIN = [field for field in dataclasses.fields(Settings) if field.metadata["flag_help"]]
@@ -262,6 +275,8 @@ def make_settings(arguments: dict[str, Any]) -> Settings:
             f"timing={settings.timing!r} needs a CUDA device, got device='cpu'. "
             "Use timing='auto' or 'host'."
         )
+    if settings.job and not settings.run_dir:
+        raise ValueError("job needs a run_dir, in which its attempts find each other")
     for name in ("STEPTIME_DISABLED", "STEPTIME_STRICT"):
         checked(name, variable(name) or "0", *_FLAG)
     return settings

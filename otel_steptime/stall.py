@@ -53,7 +53,7 @@ class StallWatch:
 
     def __init__(self, recorder: Recorder, after_s: float | Literal["auto"]) -> None:
         self.stall: Stall | None = None  # until another step has been completed
-        self.ended_in_error = False
+        self._ended_in_error = False
         self._recorder = recorder
         self._given_ns = None if after_s == "auto" else after_s * 1e9
         self._told: set[StepId | None] = set()
@@ -62,7 +62,7 @@ class StallWatch:
 
     def take(self, batch: Batch) -> None:
         for step in batch.steps:
-            self.ended_in_error = step.section.notes.failed
+            self._ended_in_error = step.section.notes.failed
             if step.completed:
                 self.stall, self._latest = None, step.section
                 self._steps += 1
@@ -94,7 +94,7 @@ class StallWatch:
                     yield self._describe(step_id, step, inside, now)
         if not steps and (last := self._latest) and last.step:
             waited = now - last.start_ns - last.duration_ns
-            if waited >= limit_ns and not self.ended_in_error:  # another rank may be waiting
+            if waited >= limit_ns and not self._ended_in_error:  # another rank may be waiting
                 self._note(last.step.loop, last.step.number + 1, (lineages or [[]])[-1], waited)
 
     def _note(self, loop: str, number: int, lineage: Lineage, waited_ns: int) -> None:
@@ -106,13 +106,16 @@ class StallWatch:
         stack = traceback.extract_stack(frame) if frame else traceback.StackSummary()
         own = [each for each in stack if not _LIBRARIES.search(each.filename)] or stack
         use = uses_of({path: describe(last.category)})[path] if last else Use.OUTSIDE
+        innermost = stack[-1].filename.replace("\\", "/") if stack else ""
+        in_a_collective = "/torch/distributed/" in innermost and "/checkpoint/" not in innermost
+        hidden_wait = use is Use.BACKWARD and "/torch/autograd/" in innermost
         self.stall = Stall(
             loop,
             number,
             path,
             waited_ns,
-            waiting=use in (Use.WAIT, Use.BACKWARD),
-            routine=not in_step or any(map(_ROUTINE.search, path)),
+            waiting=use is Use.WAIT or in_a_collective or hidden_wait,
+            routine=not (in_step or in_a_collective) or any(map(_ROUTINE.search, path)),
             line=describe(source_line(own[-1].filename, own[-1].lineno or 0)) if own else "",
             stack=describe("".join(stack.format()[-_FRAMES_SHOWN:])),
         )

@@ -29,7 +29,7 @@ def run(args: Namespace) -> int:
         return 2
     given = {each.name: value for each in PLAIN if (value := getattr(args, each.name)) is not None}
     try:
-        make_settings({**from_environment(skip=given), **given})
+        make_settings({"run_dir": "runs", **from_environment(skip=given), **given})
     except ValueError as error:
         tell(str(error))
         return 2
@@ -42,8 +42,9 @@ def run(args: Namespace) -> int:
     scripts = [word for word in command if word.endswith((".py", ".sh")) and not is_python]
     name = command[1] if args.module else Path([*scripts, command[0]][0]).stem
     command = [sys.executable, *command] if is_python else command
-    # Ranks start at different seconds, so they share a folder, which keeps their runs apart.
-    stamp = time.strftime("-%Y%m%d-%H%M%S") if launch.detect().world_size == 1 else ""
+    # Ranks and attempts start at different seconds. They share a folder, which keeps runs apart.
+    shared = given.get("job") or variable("STEPTIME_JOB") or launch.job_name()
+    stamp = "" if shared or launch.detect().world_size > 1 else time.strftime("-%Y%m%d-%H%M%S")
     given["run_dir"] = os.path.abspath(os.path.expanduser(folder or f"runs/{name}{stamp}"))
     given.setdefault("stall_after", variable("STEPTIME_STALL_AFTER") or "auto")
     env = os.environ | {f"STEPTIME_{name.upper()}": value for name, value in given.items()}

@@ -17,6 +17,8 @@ from otel_steptime.diagnostics import guard
 from otel_steptime.fold import intervals
 from otel_steptime.fold.device_times import DeviceClocks, count_ready
 from otel_steptime.fold.finished import NO_NOTES, Batch, FinishedSection, FinishedStep, Sink, Trace
+from otel_steptime.fold.flops import READINGS as FLOP_READINGS
+from otel_steptime.fold.flops import FlopTable
 from otel_steptime.fold.pace import Pace, work_of
 from otel_steptime.fold.placing import StepPlacer
 from otel_steptime.fold.tally import MAX_TRACE_SPANS, OpenTrace, Tally
@@ -101,6 +103,7 @@ class Fold:
         self._warmup_steps = warmup_steps
         self._probes = probes
         self._peak_at = probes.index("peak_memory_bytes") if "peak_memory_bytes" in probes else None
+        self.flop_table: FlopTable | None = None
         self._tree = Tree()
         self._top = Tally(self._tree.root, None, None, OpenTrace(Block(""), None))
         self._clocks = DeviceClocks()
@@ -286,6 +289,18 @@ class Fold:
             paused_ns = paused_ns if stated.paused_ns is None else stated.paused_ns
             readings = stated.readings
         counts, uncounted, origins = _work(step.loop, notes, own.trace)
+        if self.flop_table is not None:
+            own_readings = {name: readings.pop(name, 0) for name in FLOP_READINGS}
+            warmup = warmup or own_readings["counted_flops"] > 0  # counting has slowed it down
+            if "flops" in counts or "flops" in uncounted:
+                self.flop_table.has_own_count = True
+            elif not section.node.in_chore and section.outcome is _DONE:
+                flops, origin = self.flop_table.flops(own_readings, counts)
+                origins = {**origins, "flops": origin}
+                if flops is None:
+                    uncounted |= {"flops"}
+                else:
+                    counts = {**counts, "flops": flops}
         time_ns = max(0, section.duration_ns - paused_ns)
         data_ns = own.category_wait_ns if own.named_wait_ns is None else own.named_wait_ns
         other_ns = max(0, time_ns + own.overlap_ns - own.children_ns)

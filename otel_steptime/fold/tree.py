@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import re
+
 from otel_steptime.diagnostics import describe, warn
 
 MAX_PATHS = 10_000
 FOLDED = "(more names)"
 _CATEGORIES = {"data": "data", "forward": "compute", "backward": "compute", "optimizer": "compute"}
+_CHORES = re.compile(  # what a job does besides training
+    r"(?P<checkpoint>checkpoint|ckpt|^save)"
+    r"|(?P<eval>(?<![a-z])(eval(uat\w*)?|val(id(at\w*)?)?|test|sanity_check|predict)(?![a-z]))",
+    re.IGNORECASE,
+)
 
 
 class Node:
     """A path of names with its category. Nodes are shown by `order`: first begun first."""
 
-    __slots__ = ("category", "children", "name", "order", "parent", "path", "waits_for_data")
+    __slots__ = (
+        *("name", "category", "order", "parent", "path", "children"),
+        *("waits_for_data", "chore", "in_chore"),
+    )
 
     def __init__(self, parent: Node | None, name: str, category: str, order: int) -> None:
         self.parent = parent
@@ -21,6 +31,10 @@ class Node:
         self.order = order
         self.path: tuple[str, ...] = (*parent.path, name) if parent else ()
         self.waits_for_data = "data" in (name, category)
+        inside = parent is not None and parent.in_chore
+        found = None if inside or category in ("compute", "data") else _CHORES.search(name)
+        self.chore = (found.lastgroup or "") if found else ""  # only the outermost has one
+        self.in_chore: bool = inside or bool(found)
         self.children: dict[tuple[object, object], Node] = {}  # by name and category, as given
 
 

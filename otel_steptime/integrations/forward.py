@@ -99,6 +99,8 @@ class ModuleCalls:
             if len(self._models) >= _MAX_MODELS:
                 self._models.clear()
             known = self._models[id(module)] = weakref.ref(module), Model(module)
+            if known[1].compiled and process.recorder and process.recorder.on_new_model:
+                process.recorder.on_new_model()
         return known[1]
 
     def _begin(self, module: Any, args: Any) -> None:

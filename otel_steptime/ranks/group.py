@@ -34,13 +34,13 @@ _POLL_S = 0.02
 
 class Group:
     def __init__(self, service: str, run_id: str | None, *, alone: bool) -> None:
-        self._ordinal = next(process.run_ordinals)
+        self.ordinal = next(process.run_ordinals)
         place = launch.Launch() if alone else launch.take_place()
         self._given_id = run_id
         if run_id and launch.attempt():
             run_id += f".{launch.attempt()}"
         if place.world_size > 1:
-            run_id = run_id or launch.run_id(self._ordinal)
+            run_id = run_id or launch.run_id(self.ordinal)
         self._id_is_shared = run_id is not None
         run_id = run_id or ids.new_run_id()
         self.identity = Identity(service, run_id, socket.gethostname(), **vars(place))
@@ -48,7 +48,7 @@ class Group:
         self.attempt = launch.attempt()  # how often torchrun has restarted the job
         self._store: Any = None
         self._through_agent = False
-        self._prefix = f"steptime/{self._ordinal}/"
+        self._prefix = f"steptime/{self.ordinal}/"
         if place.world_size > 1 and variable("TORCHELASTIC_USE_AGENT_STORE") == "True":
             self.searching = False
             with guard("reaching torchrun's store"):
@@ -85,7 +85,7 @@ class Group:
 
     @property
     def _attempt_key(self) -> str:
-        return f"steptime/{self._ordinal}/attempt"
+        return f"steptime/{self.ordinal}/attempt"
 
     def catch_up(self) -> bool:
         """A rank whose forerunner never got this far may have joined the attempt before."""
@@ -115,7 +115,7 @@ class Group:
             )
             if self.identity.world_size == 1:
                 return
-            self._prefix = f"steptime/{launch.attempt()}/{self._ordinal}/"
+            self._prefix = f"steptime/{launch.attempt()}/{self.ordinal}/"
             if self.identity.rank == 0:
                 self._host(theirs)
             elif theirs.check([self._prefix + "host"]):

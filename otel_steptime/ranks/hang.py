@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from otel_steptime import console
-from otel_steptime.diagnostics import give_way, prefix
+from otel_steptime.diagnostics import give_way
 from otel_steptime.ranks.group import Group
 from otel_steptime.report.tables import printable
 from otel_steptime.stats.merge import Merger
@@ -49,5 +49,5 @@ class HangReport:
         for finding in summary.findings:
             if finding.kind == "stuck" and (finding.rank, finding.step) != self._told:
                 self._told = finding.rank, finding.step
-                console.print_text(f"{prefix()} {printable(finding.message)}")
+                console.print_text(f"steptime: rank 0 reports: {printable(finding.message)}")
         return summary

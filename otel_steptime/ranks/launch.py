@@ -75,6 +75,14 @@ def attempt() -> int:
     return number("TORCHELASTIC_RESTART_COUNT") or 0
 
 
+def job_name() -> str | None:
+    """Of a job that its launcher may start again."""
+    if slurm := variable("SLURM_JOB_ID"):
+        return f"slurm-{slurm}"
+    torchrun = variable("TORCHELASTIC_RUN_ID")
+    return torchrun and "torchrun" + f"-{torchrun}" * (torchrun != "none")
+
+
 def run_id(ordinal: int) -> str | None:
     """An id that all ranks derive alike, where Slurm or MPI names this very launch."""
     if variable("RANK") and variable("TORCHELASTIC_RUN_ID"):

@@ -71,7 +71,8 @@ class Waits:
     def _watch_gradients(self, model: Any) -> None:
         self._watched.add(model)
         learning = [each for each in model.parameters() if each.requires_grad]
-        for at in {0, len(learning) // 2, len(learning) - 1}:  # a pass may leave some unused
+        some_unused = model.find_unused_parameters or model.static_graph
+        for at in range(len(learning)) if some_unused else {0, len(learning) - 1}:
             self._patches.on_undo(
                 learning[at].register_post_accumulate_grad_hook(self._learnt).remove
             )

@@ -92,6 +92,9 @@ class LoaderWatch:
 def note_fetch(wait: Block, watch: LoaderWatch | None, batch: object, *, first: bool) -> None:
     notes = wait.noted()
     notes.starts_epoch = first
+    if process.recorder and process.recorder.on_batch:
+        with _GUARD:
+            process.recorder.on_batch(batch)
     if watch and (made := watch.take(batch)):
         notes.made = watch.facts, made
 

@@ -115,7 +115,7 @@ class Source(Generic[T]):
             if item is EMPTY:
                 wait._cut_short = True
                 wait.finish(outcome=Outcome.DISCARDED)
-            elif first or self._watch:
+            elif first or self._watch or recorder.on_batch:
                 note_fetch(wait, self._watch, item, first=first)
         if recorder.on_fetch and item is not EMPTY:
             recorder.on_fetch("after_data", loop)

@@ -48,13 +48,15 @@ class Numbering:
         self.next = 0
         self.begun = 0
         self.restarts = 0
+        self.given = False  # the job has numbered a step itself
         self.start: int | None = None  # the last that `steps(start=...)` gave
 
     def take(self, loop: str, number: int | None = None) -> StepId:
         if number is None:
             number = self.next
-        elif self.begun and number < self.next:
-            self.restarts += 1
+        else:
+            self.given = True
+            self.restarts += bool(self.begun and number < self.next)
         self.next = number + 1
         self.begun += 1
         return tuple.__new__(StepId, (loop, number, self.restarts, self.begun - 1))
@@ -70,6 +72,8 @@ class Recorder:
     flush: Callable[[], None]  # folds the tape, if no other thread is doing that
     upkeep: Callable[[], None]  # called on the job's thread, between steps
     span_context: Callable[[Block | None], SpanContext]  # None stands for the inferred step
+    on_batch: Callable[[object], None] | None = None
+    on_new_model: Callable[[], None] | None = None  # as a compiled module is first called
     on_fetch: Callable[[str, str], None] | None = None  # given a hook's method and the loop
 
     def __init__(

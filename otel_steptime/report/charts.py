@@ -8,13 +8,24 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from otel_steptime.stats.model import HistoryPoint, RankRow, SlowestStep, Summary, WorkByStep
+from otel_steptime.stats.model import HistoryPoint, Job, RankRow, SlowestStep, Summary, WorkByStep
 from otel_steptime.stats.totals import Path
 from otel_steptime.stats.units import duration, percent
 
 _COLOURS = 7
 _MAX_DEPTH = 12
 _MAX_RANKS = 32
+JOB_COLOURS = {
+    "down": "var(--line)",
+    "startup": "var(--c6)",
+    "compile": "var(--c3)",
+    "data": "var(--c0)",
+    "training": "var(--c2)",
+    "eval": "var(--c1)",
+    "checkpoint": "var(--c4)",
+    "other": "var(--rest)",
+    "redone": "var(--c5)",
+}
 
 
 class Palette:
@@ -98,6 +109,21 @@ def timelines(steps: Sequence[SlowestStep], colour: Palette) -> Iterator[tuple[o
                 left, width = block.start_s / whole, block.duration_s / whole
                 boxes.append(Box(words[0], words[1], left, width, len(path) - 1, colour(path[-1])))
         yield step, boxes
+
+
+def attempts(job: Job) -> list[Box]:
+    """One row an attempt. Its parts stand in a fixed order, and not as they alternated."""
+    boxes, rows = [], job.timeline[-_MAX_RANKS:]
+    since_s = rows[0].start_s - rows[0].parts_s.get("down", 0) if rows else 0
+    whole = (job.wall_s - since_s) or 1
+    for depth, row in enumerate(rows):
+        left = row.start_s - row.parts_s.get("down", 0) - since_s
+        for name, fill in JOB_COLOURS.items():
+            if (seconds := row.parts_s.get(name, 0)) > 0:
+                tip = f"run {row.run_id} ({row.state}), {name}: {duration(seconds)}"
+                boxes.append(Box(name, tip, left / whole, seconds / whole, depth, fill))
+                left += seconds
+    return boxes
 
 
 def work_map(work: WorkByStep) -> list[tuple[int, list[tuple[int, float, float]]]]:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+import re
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from otel_steptime.report.tables import Line, Panel, Table
+from otel_steptime.report.tables import Line, Panel, Table, what_it_was
 from otel_steptime.stats.model import HistoryPoint, Loop, Summary
 from otel_steptime.stats.units import UNKNOWN, duration, rate
 
 _STANDARD_ERRORS = 3
 _GROUPS = 8
-_NOISE = "within noise"
+_BUSIER = 0.2  # of the machine's cores
+_NOISE = "no clear change"
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,40 @@ def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
     ]
     if a.run.timing != b.run.timing:
         notes.append(f"A was timed by {a.run.timing!r} and B by {b.run.timing!r}.")
-    notes.append("Noise is judged within each run. The machine may vary more between runs.")
+    notes += _warnings(a, b)
     limit = f"{fail_above * 100:g}%"
     if doubts:
         notes.append(f"Worse by over {limit}, but too noisy to tell: {', '.join(doubts)}.")
     verdict = f"Regression above {limit}: {', '.join(regressions)}."
     notes.append(verdict if regressions else f"No regression above {limit}.")
-    return Comparison([*panels.values(), Panel(notes=notes)], regressions)
+    return Comparison([*_differences(a, b), *panels.values(), Panel(notes=notes)], regressions)
+
+
+def _differences(a: Summary, b: Summary) -> list[Panel]:
+    first, second = what_it_was(a), what_it_was(b)
+    lines = [
+        f"{name}: {value} -> {second[name]}"
+        for name, value in first.items()
+        if second.get(name, value) != value and name not in ("started", "other processes")
+    ]
+    return [Panel("What differs", "from A to B", notes=lines)] * bool(lines)
+
+
+def _warnings(a: Summary, b: Summary) -> Iterator[str]:
+    scripts = [_script(each) for each in (a, b)]
+    if all(scripts) and scripts[0] != scripts[1]:
+        yield f"Warning: these are different scripts, {scripts[0]} and {scripts[1]}."
+    first, second = a.run.machine_busy_share, b.run.machine_busy_share
+    if first is not None and second is not None and abs(first - second) >= _BUSIER:
+        yield (
+            f"Warning: {'A' if first > second else 'B'} ran on a busier machine. Other processes "
+            f"had {first:.0%} of the cores in A, and {second:.0%} in B."
+        )
+
+
+def _script(summary: Summary) -> str | None:
+    found = re.search(r"([^\s/]+\.py)\b| -m (\S+)", summary.run.command or "")
+    return (found[1] or found[2]) if found else summary.run.service
 
 
 def _loop(before: Loop, after: Loop, fail_above: float) -> tuple[Table, list[str], list[str]]:
@@ -142,13 +171,17 @@ def _judge(before: _Figure, after: _Figure, is_rate: bool) -> tuple[float, float
     change = after.mean / before.mean - 1
     direction = "slower" if (change < 0) == is_rate else "faster"
     if before.error is None or after.error is None:
-        return change, abs(change), "same" if abs(change) < 1e-9 else f"{direction}, noise unknown"
+        return (
+            change,
+            abs(change),
+            "same" if abs(change) < 1e-9 else f"{direction}, but too few steps",
+        )
     if _differ(before.mean, before.error, after.mean, after.error):
         return change, abs(change), direction
     if before.usual and after.usual and before.usual.mean:
         _, sure, verdict = _judge(before.usual, after.usual, is_rate)
         if sure:
-            return change, sure, verdict if verdict == direction else f"{verdict} but for stalls"
+            return change, sure, verdict if verdict == direction else f"{verdict} in most steps"
     return change, 0.0, "same" if abs(change) < 1e-9 else _NOISE
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +12,16 @@ from statistics import median
 from typing import TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
-from otel_steptime.stats.model import Finding, Loader, Loop, SectionRow, StepPart, Summary, Times
+from otel_steptime.stats.model import (
+    Finding,
+    Job,
+    Loader,
+    Loop,
+    SectionRow,
+    StepPart,
+    Summary,
+    Times,
+)
 from otel_steptime.stats.totals import Path
 from otel_steptime.stats.units import duration, percent, rate, size, source_line
 
@@ -68,6 +79,10 @@ def headline(summary: Summary) -> tuple[str, str]:
         facts.append(f"rank {run.rank} of {run.world_size}")
     if not run.finished:
         facts[0] += " so far"
+    if (run.startup_s or 0) >= 0.05 and summary.job:
+        before_s = summary.job.timeline[-1].wall_s - run.wall_s if summary.job.timeline else 0
+        facts[0] = facts[0].replace(duration(run.wall_s), duration(run.wall_s + max(0, before_s)))
+        facts.insert(1, f"{duration(run.startup_s)} start-up")
     if run.id:
         facts.append(f"run {run.id}")
     return run.service or "run", ", ".join(facts)
@@ -112,8 +127,9 @@ def _pace(loop: Loop) -> str:
     if not rates.get("steps"):
         return "no step was completed" if not loop.steady_steps else "its steps took no time"
     words = [f"{duration(loop.step_s.mean or 1 / (rates['steps'] or 1))} a step"]
-    units = [unit for unit in rates if unit != "steps" and rates[unit] is not None]
+    units = [unit for unit in rates if unit not in ("steps", "flops") and rates[unit] is not None]
     words += [f"{rate(rates[unit])} {unit}/s" for unit in units[:3] or ["steps"]]
+    words += [f"{percent(loop.mfu)} MFU"] * (loop.mfu is not None)
     if loop.data_share is not None:
         words.append(f"{percent(loop.data_share)} waiting for data")
     if loop.communication_share is not None:
@@ -134,14 +150,17 @@ def panels(summary: Summary, *, full: bool = True) -> list[Panel]:
     if len(names) > len(shown):
         lines.append(f"{len(names) - len(shown):,} more loops are in the JSON.")
     if stack := next((each.facts.get("stack") for each in summary.findings), None):
-        frames = str(stack).splitlines()[0 if full else -6 :]
+        short = re.sub(r'(?m)^  File "(?:.*/)?(.*?/[^/]*)", line (\d+)', r"\1:\2", str(stack))
+        frames = short.splitlines()[0 if full else -6 :]
         result.insert(0, Panel("Stuck at", "innermost last", notes=frames))
     if full:
         result += map(_loader, summary.loaders)
     if summary.ranks:
         result.append(_ranks(summary, full))
+    if summary.job and (full or summary.job.attempts > 1):
+        result.append(_job(summary.job, full))
     if full:
-        result.append(_categories(summary))
+        result += [_categories(summary), *[_about(summary)] * bool(summary.run.command)]
     elif ratios := _category_ratios(summary):
         lines.append(f"Categories: {ratios}.")
     if notes := [*lines, *_notes(summary)]:
@@ -261,6 +280,12 @@ def _loop(name: str, summary: Summary, full: bool) -> Panel:
             loop.warmup_steps
         )
     origins = {unit: text for unit, text in loop.counted_from.items() if "script's own" not in text}
+    if loop.device_flops_per_s is not None:
+        run, flops = summary.run, f"{loop.device_flops_per_s / 1e12:.4g} TFLOP/s on each device"
+        source = f"{run.device_name}, dense {run.precision}" if run.precision else "peak_flops"
+        if run.peak_flops:
+            flops += f", of a peak of {run.peak_flops / 1e12:,.4g} ({source})"
+        notes.append(f"{flops}.")
     if origins:
         counted = "; ".join(f"{unit} from {text}" for unit, text in origins.items())
         notes.append(f"Counted: {counted}.")
@@ -287,6 +312,46 @@ def _loader(loader: Loader) -> Panel:
     ]
     table = Table(["Making a batch", "Mean", "% batch"], lines)
     return Panel(f"Loader of {loader.loop}", ", ".join(facts), [table] * bool(lines))
+
+
+def _job(job: Job, full: bool) -> Panel:
+    subtitle = f"{_plural(job.attempts, 'attempt')}, {duration(job.wall_s)}"
+    subtitle += f", goodput {percent(job.goodput)}"
+    parts = {name: s / job.wall_s for name, s in job.parts_s.items() if s and job.wall_s}
+    lines = [
+        Line([name, duration(job.parts_s[name]), percent(share)], share)
+        for name, share in parts.items()
+    ]
+    words = ", ".join(
+        f"{name} {duration(job.parts_s[name])}" for name in parts if parts[name] >= 0.001
+    )
+    tables = [Table(["Part", "Time", "% job"], lines)] * (full and bool(lines))
+    return Panel(f"Job {job.name or ''}".strip(), subtitle, tables, [f"{words}."] * (not full))
+
+
+def what_it_was(summary: Summary) -> dict[str, str]:
+    run = summary.run
+    loader = next((each for each in summary.loaders if each.loop == run.main_loop), None)
+    busy = run.machine_busy_share
+    facts = {
+        "command": run.command,
+        "started": run.started_at
+        and time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(run.started_at)),
+        "host": run.host,
+        "device": run.device_name or run.device,
+        "ranks": run.world_size,
+        **run.versions,
+        "batch size": loader and loader.batch_size,
+        "workers": loader and loader.workers,
+        "other processes": None if busy is None else f"{busy:.0%} of the cores",
+    }
+    return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def _about(summary: Summary) -> Panel:
+    return Panel(
+        "Run", "", notes=[f"{name}: {value}" for name, value in what_it_was(summary).items()]
+    )
 
 
 def _category_ratios(summary: Summary) -> str:

@@ -18,11 +18,12 @@ from otel_steptime.sinks.span_files import SpanFiles
 from otel_steptime.sinks.writer import Writer
 from otel_steptime.stats.codec import to_json
 from otel_steptime.stats.model import Summary
-from otel_steptime.stats.saved import FORMAT, totals_to_json
-from otel_steptime.stats.totals import Identity, Totals
+from otel_steptime.stats.saved import FORMAT, progress_to_json, totals_to_json
+from otel_steptime.stats.totals import Identity, RunProgress, Totals
 
 MARKER = "run.json"
 SUMMARY = "summary.json"
+PROGRESS = "progress.json"
 
 
 def totals_file(folder: Path, rank: int) -> Path:
@@ -50,31 +51,32 @@ class RunFolder(SpanExporter):
                 f"run_dir must be a folder that can be written, got {str(top)!r}: {error.strerror}"
             ) from None
         self.path: Path | None = None
-        self._top = top
-        self._final = False
+        self.top = top
+        self._final = self._progress_is_final = False
         self._span_files: SpanFiles | None = None
         self._identity: Identity | None = None
         self._claimed = threading.Event()
         self._lock = threading.RLock()
         self.writer = Writer()
 
-    def claim(self, identity: Identity) -> None:
-        """Take the top folder, or else a folder in it that is named after the run."""
+    def claim(self, identity: Identity) -> bool:
+        """Take the top folder, or else one in it that is named after the run. False if it has."""
         with self._lock:
             known = self._identity
             if known and (known.run_id, known.rank) == (identity.run_id, identity.rank):
                 self._identity = identity
-                return
+                return False
             self._identity, self.path = identity, None
             suffixes = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
-            beside = (self._top / f"{identity.run_id}{suffix}" for suffix in suffixes)
+            beside = (self.top / f"{identity.run_id}{suffix}" for suffix in suffixes)
             try:
                 self.path = next(
-                    each for each in itertools.chain([self._top], beside) if _take(each, identity)
+                    each for each in itertools.chain([self.top], beside) if _take(each, identity)
                 )
                 self._span_files = SpanFiles(spans_file(self.path, identity.rank))
             finally:
                 self._claimed.set()
+            return True
 
     def save(
         self,
@@ -92,7 +94,16 @@ class RunFolder(SpanExporter):
             self._final = final
             if final:
                 self.writer.hurried.set()
-            self.writer.submit(functools.partial(_prepare, path, identity, totals, summary, done))
+            self.writer.submit(
+                SUMMARY, functools.partial(_prepare, path, identity, totals, summary, done)
+            )
+
+    def save_progress(self, progress: RunProgress, *, final: bool) -> None:
+        with self._lock:
+            if (path := self.path) is not None and not self._progress_is_final:
+                self._progress_is_final = final
+                write = functools.partial(_replace, path / PROGRESS, progress_to_json(progress))
+                self.writer.submit(PROGRESS, lambda: write)
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         self._claimed.wait()

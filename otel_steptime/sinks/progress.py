@@ -37,12 +37,12 @@ class Window:
         self._work: dict[str, float] = {}
         self._unknown_ns: dict[str, int] = {}
         self._number = 0
-        self._last_number: int | None = None
+        self.last_number: int | None = None
 
     def add(self, step: FinishedStep) -> None:
         self.steps += 1
         self._time_ns += step.time_ns
-        self._number, self._last_number = step.id.number, step.section.notes.last_number
+        self._number, self.last_number = step.id.number, step.section.notes.last_number
         if step.data_ns is not None:
             self._data_ns = (self._data_ns or 0) + step.data_ns
         for unit, amount in step.counts.items():
@@ -60,8 +60,8 @@ class Window:
         for unit, work in {**self._work, "steps": self.steps}.items():
             if time_ns := self._time_ns - self._unknown_ns.get(unit, 0):
                 info[f"{unit}_per_s"] = work * 1e9 / time_ns
-        if time_left and self._last_number is not None and self._last_number >= done:
-            info["left_s"] = (self._last_number - done) * step_s
+        if time_left and self.last_number is not None and self.last_number >= done:
+            info["left_s"] = (self.last_number - done) * step_s
         return info
 
 

@@ -14,10 +14,10 @@ Write = Callable[[], None]
 
 
 class Writer:
-    """Each write outdates the one before, so only the latest waits its turn."""
+    """Each write outdates the one before under its name, so only the latest waits its turn."""
 
     def __init__(self) -> None:
-        self._next: Callable[[], Write] | None = None
+        self._next: dict[str, Callable[[], Write]] = {}
         self._busy = self._stopping = False
         self._writing_since = math.inf
         self._changed = threading.Condition()
@@ -25,10 +25,10 @@ class Writer:
         # Now, because no thread can be started at exit.
         OwnThread("folder", self._work, self.hurried).start()
 
-    def submit(self, prepare: Callable[[], Write]) -> None:
+    def submit(self, name: str, prepare: Callable[[], Write]) -> None:
         """`prepare` works out the files' text, which is no fault of the disk's."""
         with self._changed:
-            self._next, self._busy = prepare, True
+            self._next[name], self._busy = prepare, True
             self._changed.notify_all()
 
     def flush(self, patience_s: float) -> bool:
@@ -51,7 +51,7 @@ class Writer:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._next or self._stopping)
-                prepare, self._next = self._next, None
+                prepare = self._next.pop(next(iter(self._next))) if self._next else None
             if prepare is None:
                 return
             with guard(_WHAT), background_work():
@@ -59,5 +59,5 @@ class Writer:
                 self._writing_since = time.monotonic()
                 write()
             with self._changed:
-                self._busy, self._writing_since = self._next is not None, math.inf
+                self._busy, self._writing_since = bool(self._next), math.inf
                 self._changed.notify_all()

@@ -17,7 +17,7 @@ T = TypeVar("T")
 Loader = Callable[[Any], Any]
 # Step numbers, moments and a finding's own facts. No other number is ever below zero.
 _SIGNED = {"step", "number", "first_step", "max_step", "first_ns", "last_ns", "start_ns", "start_s"}
-_SIGNED |= {"facts", "buckets", "readings"}
+_SIGNED |= {"facts", "buckets", "readings", "last_step"}
 
 
 class MalformedError(ValueError):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
+from otel_steptime.stats.goodput import overhead
 from otel_steptime.stats.loaders import data_bound
 from otel_steptime.stats.model import Finding
 from otel_steptime.stats.rules import Rule, each_loop, saved_in_each_step, share_of_run
@@ -94,4 +95,4 @@ def _stuck(totals: Totals) -> Iterator[Finding]:
         yield from stuck({0: totals.stall}, 1)
 
 
-RULES: list[Rule] = [_stuck, data_bound, _launch_bound, slowdown, slow_steps, _recompiles]
+RULES: list[Rule] = [_stuck, data_bound, _launch_bound, slowdown, slow_steps, _recompiles, overhead]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 
+from otel_steptime.fold.flops import COUNTED
 from otel_steptime.stats import model
 from otel_steptime.stats.loop_figures import throughput, throughput_with_warmup
 from otel_steptime.stats.totals import LoopTotals
@@ -18,9 +19,12 @@ class JobRates:
         self._overall: _Rates = defaultdict(list)
         self._with_warmup: _Rates = defaultdict(list)
         self._step_rates: list[model.Rates] = []
+        self._unshared: set[str] = set()
 
     def add(self, loop: LoopTotals) -> None:
         steady, overall = throughput(loop)
+        if loop.origins.get("flops", "").startswith(COUNTED):  # each rank has counted its own part
+            self._unshared.add("flops")
         self._step_rates += [steady["steps"]] * (steady["steps"].mean is not None)
         for known, rates, time_ns in (
             (self._steady, {unit: each.mean for unit, each in steady.items()}, loop.step.total),
@@ -32,29 +36,29 @@ class JobRates:
 
     def applied_to(self, loop: model.Loop, batches: float) -> model.Loop:
         """`batches` is how many different ones the ranks work on at once."""
-        steady = {unit: model.Rates(rate) for unit, rate in _summed(self._steady, batches).items()}
+        steady = {
+            unit: model.Rates(rate) for unit, rate in self._summed(self._steady, batches).items()
+        }
         if each := self._step_rates:  # no rank knows the job's work in any one step
             low, high = min(r.min or 0 for r in each), max(r.max or 0 for r in each)
             steady["steps"] = model.Rates(steady["steps"].mean, low, high)
         return dataclasses.replace(
             loop,
             throughput=steady,
-            overall_throughput=_summed(self._overall, batches),
-            throughput_with_warmup=_summed(self._with_warmup, batches),
+            overall_throughput=self._summed(self._overall, batches),
+            throughput_with_warmup=self._summed(self._with_warmup, batches),
         )
 
-
-def _summed(rates: _Rates, batches: float) -> dict[str, float | None]:
-    summed: dict[str, float | None] = {}
-    for unit in sorted(rates, key=lambda unit: unit == "steps"):
-        # A pipeline's middle stages count no samples, and must not thin out the rate.
-        counting = [each for each in rates[unit] if each[0]] or rates[unit]
-        longest_ns = max((time_ns for _, time_ns in counting), default=0)
-        shares = [rate * (time_ns / longest_ns) for rate, time_ns in counting if longest_ns]
-        if not shares or unit == "steps":
-            summed[unit] = max(shares, default=None)
-        else:  # each rank does FLOPs of its own, even on a batch that it shares
-            summed[unit] = sum(shares) * (
-                1 if unit == "flops" else min(1, max(1, batches) / len(shares))
-            )
-    return summed
+    def _summed(self, rates: _Rates, batches: float) -> dict[str, float | None]:
+        summed: dict[str, float | None] = {}
+        for unit in sorted(rates, key=lambda unit: unit == "steps"):
+            # A pipeline's middle stages count no samples, and must not thin out the rate.
+            counting = [each for each in rates[unit] if each[0]] or rates[unit]
+            longest_ns = max((time_ns for _, time_ns in counting), default=0)
+            shares = [rate * (time_ns / longest_ns) for rate, time_ns in counting if longest_ns]
+            if not shares or unit == "steps":
+                summed[unit] = max(shares, default=None)
+            else:
+                different = len(shares) if unit in self._unshared else max(1, batches)
+                summed[unit] = sum(shares) * min(1, different / len(shares))
+        return summed

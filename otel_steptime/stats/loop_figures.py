@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -89,6 +90,13 @@ def throughput_with_warmup(loop: LoopTotals) -> dict[str, float | None]:
         for name, unit in sorted(loop.units.items(), key=lambda item: item[0] == "steps")
         if loop.completed_ns
     }
+
+
+def with_mfu(loop: model.Loop, peak_flops: float | None, devices: int = 1) -> model.Loop:
+    rate = loop.throughput.get("flops", model.Rates()).mean
+    each = None if rate is None else rate / devices
+    mfu = each / peak_flops if each is not None and peak_flops else None
+    return dataclasses.replace(loop, device_flops_per_s=each, mfu=mfu)
 
 
 def summarize_loop(loop: LoopTotals) -> model.Loop:

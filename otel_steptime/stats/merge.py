@@ -10,7 +10,7 @@ from otel_steptime.attributes import join_path
 from otel_steptime.stats import model
 from otel_steptime.stats.findings import largest_first
 from otel_steptime.stats.job_rates import JobRates
-from otel_steptime.stats.loop_figures import work_spread
+from otel_steptime.stats.loop_figures import with_mfu, work_spread
 from otel_steptime.stats.processor import summarize
 from otel_steptime.stats.rank_work import RankSteps, RankWork, compare_ranks
 from otel_steptime.stats.step_sample import Use, by_use, own_times, uses_of
@@ -116,7 +116,11 @@ class Merger:
             summary,
             run=dataclasses.replace(summary.run, missing_ranks=missing),
             loops={
-                name: self._loops[name].of_job(loop, batches, works[name])
+                name: with_mfu(
+                    self._loops[name].of_job(loop, batches, works[name]),
+                    pooled.peak_flops,
+                    len(self._hosts),
+                )
                 for name, loop in summary.loops.items()
             },
             findings=largest_first(findings),

@@ -34,6 +34,14 @@ class RunFacts:
     device_name: str | None = None
     peak_memory_bytes: int | None = None
     overhead_share: float | None = None
+    started_at: float | None = None
+    startup_s: float | None = None
+    command: str | None = None
+    host: str | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+    machine_busy_share: float | None = None  # with other processes
+    peak_flops: float | None = None
+    precision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +149,8 @@ class Loop:
     throughput_with_warmup: Mapping[str, float | None] = field(default_factory=dict)
     communication_share: float | None = None
     rank_slowdown: float | None = None
+    device_flops_per_s: float | None = None
+    mfu: float | None = None
 
 
 @dataclass(frozen=True)
@@ -171,6 +181,26 @@ class Loader:
     workers_needed: int | None
     parts: tuple[LoaderPart, ...]
     batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class AttemptRow:
+    run_id: str | None
+    start_s: float  # since the job's own start
+    wall_s: float
+    world_size: int
+    state: str
+    parts_s: Mapping[str, float]  # `down` is the time before it
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str | None
+    attempts: int
+    wall_s: float
+    goodput: float | None
+    parts_s: Mapping[str, float]
+    timeline: tuple[AttemptRow, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -217,6 +247,7 @@ class Summary:
     syncs: tuple[Sync, ...] | None = None
     loaders: tuple[Loader, ...] = ()
     rank_work: WorkByStep | None = None
+    job: Job | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `summary.json`."""

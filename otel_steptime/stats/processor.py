@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections import Counter, defaultdict
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
@@ -24,8 +24,16 @@ from otel_steptime.record.tape import Outcome
 from otel_steptime.stats import model
 from otel_steptime.stats.distribution import Distribution
 from otel_steptime.stats.findings import find
+from otel_steptime.stats.goodput import account
+from otel_steptime.stats.ledger import Ledger
 from otel_steptime.stats.loaders import summarize_loaders
-from otel_steptime.stats.loop_figures import depth_first, ratio, summarize_loop, times_in_seconds
+from otel_steptime.stats.loop_figures import (
+    depth_first,
+    ratio,
+    summarize_loop,
+    times_in_seconds,
+    with_mfu,
+)
 from otel_steptime.stats.loops import LoopAccumulator, Receipts, stated_receipt
 from otel_steptime.stats.totals import Choice, Compiles, Identity, Path, Row, Totals, main_loop
 from otel_steptime.stats.units import size
@@ -53,6 +61,7 @@ class SummaryProcessor(SpanProcessor):
         self.receipts: Receipts = stated_receipt  # tells which steps were exported
         self.loops: dict[str, LoopAccumulator] = {}
         self.calls = 0
+        self.ledger = Ledger()
         self._settle_at = _MAX_PENDING
         self._warmup_steps = warmup_steps
         self._rows: dict[Node, Row] = {}
@@ -109,6 +118,8 @@ class SummaryProcessor(SpanProcessor):
                 continue
             self.calls += 1
             row.times.pending.append(duration_ns)
+            if node.chore:
+                self.ledger.add_chore(section)
             if pause:
                 row.paused = True
             if spill:
@@ -127,6 +138,7 @@ class SummaryProcessor(SpanProcessor):
             if step.id.loop not in self.loops:
                 self.loops[step.id.loop] = LoopAccumulator(step, self.receipts)
             self.loops[step.id.loop].add(step)
+            self.ledger.add_step(step)
             if (peak := step.readings.get("peak_memory_bytes", 0)) > self._peak_bytes:
                 self._peak_bytes = peak
         if self.calls >= self._settle_at:
@@ -216,19 +228,40 @@ def summarize(totals: Totals) -> model.Summary:
             device=totals.device,
             device_name=totals.device_name,
             peak_memory_bytes=totals.peak_memory_bytes,
+            host=identity.host,
+            peak_flops=totals.peak_flops,
+            precision=totals.precision,
+            **_about(totals),
         ),
         sections=sections,
         categories=_categories(self_times, total_s),
-        loops={loop.name: summarize_loop(loop) for loop in totals.loops},
+        loops={
+            loop.name: with_mfu(summarize_loop(loop), totals.peak_flops) for loop in totals.loops
+        },
         export=totals.export,
         findings=find(totals),
         compiles=model.CompileFacts(compiles.graphs, compiles.operators, compiles.total_ns / 1e9)
         if compiles.graphs
         else None,
+        job=account(totals),
         loaders=tuple(summarize_loaders(totals)),
         choices=tuple(totals.choices),
         syncs=None if totals.syncs is None else tuple(totals.syncs),
     )
+
+
+def _about(totals: Totals) -> dict[str, Any]:
+    about, attempt = totals.about, totals.attempt
+    if about is None or attempt is None:
+        return {}
+    startup_ns = attempt.startup_ns if about.knows_start else None
+    return {
+        "started_at": attempt.started_at if about.knows_start else None,
+        "startup_s": None if startup_ns is None else startup_ns / 1e9,
+        "command": about.command,
+        "versions": about.versions,
+        "machine_busy_share": about.busy_share,
+    }
 
 
 def _section_rows(

@@ -17,7 +17,7 @@ FORMAT = 1
 SCHEMA: dict[type, str] = {
     t.Totals: """identity timing wall_ns outside_ns rows loops fallbacks compiles choices export
         data_parallel_size finished notes device? device_name? peak_memory_bytes?
-        syncs? overhead_ns? cores? stall?""",
+        syncs? overhead_ns? cores? stall? about? attempt? earlier? peak_flops? precision?""",
     t.Identity: "service run_id host rank local_rank world_size",
     t.Row: """path category times errors uncounted_ns overlap_ns device_ns starved_ns host_ns
         paused?""",
@@ -35,6 +35,11 @@ SCHEMA: dict[type, str] = {
     t.Compiles: "graphs operators total_ns late late_ns late_steps reason? file? line?",
     t.Choice: "name decision baseline_s candidate_s",
     t.Stall: "loop step path for_ns waiting routine line stack",
+    t.About: "command versions busy_share knows_start",
+    t.Attempt: """job run_id restarts command started_at wall_ns startup_ns world_size state
+        own_numbers eval_ns checkpoint_ns checkpoints saved milestones""",
+    t.RunProgress: "attempt recent",
+    t.Recent: "loop step last_step step_s rates split history",
     t.Sync: "file line per_step",
     t.Export: "sent dropped not_traced pending destination",
 }
@@ -54,8 +59,17 @@ def totals_to_json(totals: t.Totals) -> str:
             )
             for loop in loops
         ]
+        totals = dataclasses.replace(totals, about=None, attempt=None, earlier=[])
     totals = dataclasses.replace(totals, loops=loops)
     return to_json({"format": FORMAT, "totals": _CODEC.dump(totals)}, separators=(",", ":"))
+
+
+def progress_to_json(progress: t.RunProgress) -> str:
+    return json.dumps(_CODEC.dump(progress), separators=(",", ":"))
+
+
+def progress_from_json(text: str | bytes) -> t.RunProgress:
+    return _CODEC.load(t.RunProgress, json.loads(text))
 
 
 def totals_from_json(text: str | bytes) -> t.Totals:

@@ -15,6 +15,7 @@ from otel_steptime.stats.causes import Cause, find_cause
 from otel_steptime.stats.loop_figures import work_spread
 from otel_steptime.stats.model import Finding
 from otel_steptime.stats.rules import each_loop, share_of_run
+from otel_steptime.stats.step_sample import COMMUNICATION
 from otel_steptime.stats.totals import LoopTotals, Path, SlowStep, Stretch, Totals
 from otel_steptime.stats.units import duration
 
@@ -173,6 +174,9 @@ def _slow_steps(group: list[Spike], loop: LoopTotals, totals: Totals) -> Finding
         )
     why += "" if step.rank is None else f" on rank {step.rank}"
     advice = cause.advice if cause else "We see no cause: look at what the script did there."
+    rank = step.rank
+    if not cause and COMMUNICATION in worst.section:
+        advice, rank = "It was waiting for another rank, which may have saved or validated.", None
     restarts = loop.loader is not None and loop.loader.workers and not loop.loader.persistent
     if cause and cause.name == "epoch_start" and restarts:
         advice = "Try persistent_workers=True."
@@ -183,7 +187,7 @@ def _slow_steps(group: list[Spike], loop: LoopTotals, totals: Totals) -> Finding
         + f" Trace {step.trace_id}." * bool(searchable and step.trace_id),
         loop=loop.name,
         step=step.number,
-        rank=step.rank,
+        rank=rank,
         section=loop.path + worst.section,
         saves_share=share_of_run(lost_ns, totals),
         facts={

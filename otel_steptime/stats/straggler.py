@@ -101,7 +101,8 @@ def imbalance(work: RankWork, loop: LoopTotals, totals: Totals) -> Iterator[Find
     tokens = _follows(work.work, work.amounts)
     share = _IMBALANCE_SHARE if tokens else _UNEXPLAINED_SHARE
     cost_ns = fmean(costs)
-    if min(cost_ns, median(costs) * 1.25) < max(share * work.step_ns, _FLOOR_NS):
+    usual_ns = fmean(sorted(costs)[: len(costs) - len(costs) // 8])  # a few stalls are no imbalance
+    if min(cost_ns, usual_ns * 1.25) < max(share * work.step_ns, _FLOOR_NS):
         return
     unit = next((unit for unit in ("tokens", *loop.origins) if unit in loop.origins), "tokens")
     advice = (

@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from otel_steptime.stats.model import Finding
+from otel_steptime.stats.step_sample import COMMUNICATION
 from otel_steptime.stats.totals import Path, Stall
 from otel_steptime.stats.units import duration, rank_list
 
 
 def stuck(stalls: Mapping[int, Stall], world_size: int) -> Iterator[Finding]:
     """`stalls` has the ranks that have finished no step for too long."""
-    places: defaultdict[tuple[int, Path], list[int]] = defaultdict(list)
+    places: defaultdict[tuple[int, Path, bool], list[int]] = defaultdict(list)
     for rank, stall in stalls.items():
-        places[stall.step, stall.path].append(rank)
+        places[stall.step, stall.path, stall.waiting].append(rank)
     same_step = len({stall.step for stall in stalls.values()}) <= 1
     if same_step and all(stall.routine for stall in stalls.values()):
         return
@@ -32,7 +33,7 @@ def stuck(stalls: Mapping[int, Stall], world_size: int) -> Iterator[Finding]:
         )
         return
     # The ranks that are furthest behind, and not in a collective, and fewest.
-    group = min(places.values(), key=lambda g: (stalls[g[0]].step, stalls[g[0]].waiting, len(g)))
+    group = places[min(places, key=lambda p: (p[0], p[2], COMMUNICATION in p[1], len(places[p])))]
     stall, others = stalls[min(group)], stalls.keys() - group
     who = "The job" if len(group) == world_size else rank_list(group).capitalize()
     message = f"{who} got stuck {_how_long(stall)}"

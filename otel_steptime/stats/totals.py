@@ -11,6 +11,7 @@ from otel_steptime.diagnostics import give_way
 from otel_steptime.stats.distribution import Distribution
 
 Path = tuple[str, ...]
+Milestone = tuple[int, int, int, int]  # the next number, and the time in steps, data, compiles
 SampledStep = tuple[int, ...]  # its ordinal, number and work, then its time in each `Use`
 
 
@@ -184,6 +185,56 @@ class Stall:
     stack: str
 
 
+@dataclass(slots=True)
+class Attempt:
+    """One run's share of a job."""
+
+    job: str | None
+    run_id: str | None
+    restarts: list[int]  # by Slurm, and by torchrun
+    command: str
+    started_at: float  # seconds since 1970
+    wall_ns: int
+    startup_ns: int | None
+    world_size: int
+    state: str  # running, stuck, ended, failed or killed
+    own_numbers: bool = False
+    eval_ns: int = 0
+    checkpoint_ns: int = 0
+    checkpoints: int = 0
+    saved: Milestone | None = None  # at the last checkpoint
+    milestones: list[Milestone] = field(default_factory=list)
+
+
+@dataclass(slots=True, frozen=True)
+class About:
+    command: str
+    versions: dict[str, str]
+    busy_share: float | None = None  # of the machine's cores, with other processes
+    knows_start: bool = True
+
+
+@dataclass(slots=True)
+class Recent:
+    """A loop's latest steps."""
+
+    loop: str
+    step: int  # how many are done
+    last_step: int | None
+    step_s: float
+    rates: dict[str, float]
+    split: dict[str, float]  # seconds a step
+    history: list[float]  # of the first rate
+
+
+@dataclass(slots=True)
+class RunProgress:
+    """What rank 0 saves every few seconds."""
+
+    attempt: Attempt
+    recent: Recent | None = None
+
+
 @dataclass(slots=True, frozen=True)
 class Export:
     """Spans by their fate. With `pending`, they add up to all that ended."""
@@ -232,6 +283,11 @@ class Totals:
     overhead_ns: int | None = None  # our own cost
     cores: float | None = None  # that the process and its workers may use
     stall: Stall | None = None
+    about: About | None = None
+    attempt: Attempt | None = None
+    earlier: list[Attempt] = field(default_factory=list)
+    peak_flops: float | None = None  # of one device
+    precision: str | None = None  # where that peak is from the table
 
     def settle(self) -> None:
         """Call it before reading any distribution."""

@@ -162,7 +162,7 @@ def test_a_name_stays_text_in_every_format(save, steptime):
         ({"forward": 0.1}, "5%", 1, "slower"),
         ({"forward": 0.1}, "25", 0, "slower"),
         ({"forward": 0.04}, "5%", 0, "faster"),
-        ({"seed": 1}, "0%", 0, "within noise"),
+        ({"seed": 1}, "0%", 0, "no clear change"),
     ],
 )
 def test_compare_fails_on_a_regression_beyond_noise(save, steptime, after, limit, status, verdict):
@@ -264,7 +264,7 @@ def test_a_large_file_shows_a_progress_bar_in_a_terminal(save, capsys, monkeypat
 @pytest.mark.parametrize(
     ("a", "b", "status", "words"),
     [
-        ([0.1] * 200 + [60] + [0.1] * 200, [0.2] * 400, 1, "slower but for stalls"),
+        ([0.1] * 200 + [60] + [0.1] * 200, [0.2] * 400, 1, "slower in most steps"),
         ([0.1] * 400, [0.1] * 200 + [0.3] * 200, 1, "step time, train tokens/s, train steps/s"),
         ([0.1] * 400, ([0.1] * 199 + [20]) * 2, 0, "too noisy to tell: train step time"),
     ],

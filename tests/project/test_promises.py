@@ -26,7 +26,7 @@ def test_the_public_names():
     assert testing.__all__ == ["Capture", "FakeClock", "SimulatedDevice", "capture"]
     settings = """service_name endpoint exporter tracer_provider timing device warmup_steps
     trace_every run_dir print_summary clock ui_url exit_timeout handle_signals nvtx log_every hooks
-    stall_after run_id trace_ranks data_parallel_size find_syncs"""
+    stall_after run_id trace_ranks data_parallel_size find_syncs peak_flops count_flops job"""
     assert list(inspect.signature(st.setup).parameters) == settings.split()
 
 
@@ -94,7 +94,8 @@ def test_totals_that_lack_a_figure_are_refused_and_not_read_as_zero():
 # Each may import only those before it.
 LAYERS = """imports interrupts process attributes diagnostics patches torch_state record
 fold stats settings otel_variables report console sinks ranks signals
-stall devices overhead ending engine run testing integrations cli __main__ __init__"""
+stall devices flops mfu about attempts overhead
+ending engine run testing integrations cli __main__ __init__"""
 
 
 def test_imports_run_one_way():

@@ -130,7 +130,7 @@ def test_the_stuck_rank_is_named_while_the_job_hangs_and_after_it_is_killed(tmp_
         assert (finding["rank"], finding["step"]) == (1, 12) and "sleep(600)" in finding["stack"]
         assert finding["section"] == ["train", "forward"]
     assert "steptime: rank 1: step 12 of train has been open" in err
-    assert "steptime: rank 0: Rank 1 got stuck in train/forward at step 12" in err
+    assert "steptime: rank 0 reports: Rank 1 got stuck in train/forward at step 12" in err
 
 
 def test_two_agents_agree_after_a_restart_that_only_one_counts(tmp_path):

@@ -100,11 +100,16 @@ def stall(step, path, *, waiting=False, routine=False):
         ([stall(7, "backward", waiting=True), None, stall(7, "backward", waiting=True)], (1, 7)),
         ([stall(7, "backward", waiting=True)] * 3, (None, 7, "backward")),
         ([stall(7, "checkpoint", routine=True)] * 3, None),
+        ([stall(7, "log", waiting=True), stall(7, "log", routine=True), None], (1, 7, "log")),
+        (
+            [stall(7, "communication", waiting=True), stall(7, "backward", waiting=True)],
+            (1, 7, "backward"),
+        ),
         ([None] * 3, None),
     ],
 )
 def test_who_the_others_are_waiting_for(stalls, expected):
-    found = stuck({rank: each for rank, each in enumerate(stalls) if each}, 3)
+    found = stuck({rank: each for rank, each in enumerate(stalls) if each}, len(stalls))
     named = [(each.rank, each.step, *(each.section or ())[-1:]) for each in found]
     assert named == [expected] * bool(expected)
 
@@ -118,3 +123,13 @@ def test_a_balanced_pipeline_whose_stages_wait_in_different_places(start):
             spend(run.clock, "all_reduce", 2) if rank in (0, 3) else run.clock.advance(2)
         merger.add(as_rank(rank, 4))
     assert merger.summary().findings == ()
+
+
+def test_imbalance_in_every_third_step(start):
+    calls = iter(range(10**6))
+
+    def now_and_then(rank, _):
+        step = next(calls) // 2
+        return 1 + 2 * (step % 3 == 0 and step % 2 == rank), 1
+
+    assert [each["kind"] for each in job(start, now_and_then, "measured", 2)[1]] == ["imbalance"]

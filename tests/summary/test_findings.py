@@ -118,7 +118,7 @@ def test_a_regular_checkpoint_or_validation_is_no_anomaly(run, how):
             spend(run.clock, "checkpoint" if how == "once" else "dump", 2, pause=how == "paused")
 
     train(run, 400, extra=routine)
-    assert findings() == []
+    assert findings() == findings("overhead")
 
 
 def test_slowdown_names_the_section_that_grows(run):

@@ -1,0 +1,69 @@
+"""Finds out in which precision the job does most of its FLOPs."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from otel_steptime import torch_state
+from otel_steptime.diagnostics import guard, ignoring
+
+_NAMES = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32"}
+_PATIENCE = 20  # steps, in which the job may show that it counts FLOPs
+
+
+class Precision:
+    def __init__(self) -> None:
+        self.wanted: Callable[[], bool] = bool  # whether a look at the layers is of any use
+        self._weights: Counter[str] = Counter()
+        self._steps = 0
+        self._hook: Any = None
+
+    @property
+    def name(self) -> str | None:
+        return max(self._weights, key=self._weights.__getitem__, default=None)
+
+    def add(self, dtype: Any, weight: int, *, convolution: bool = False) -> None:
+        name = "fp8" if "float8" in str(dtype) else _NAMES.get(str(dtype), str(dtype))
+        backends = sys.modules["torch"].backends
+        with ignoring(RuntimeError):  # it refuses to say where the job has used two ways to set it
+            if (
+                name == "fp32"
+                and (backends.cudnn if convolution else backends.cuda.matmul).allow_tf32
+            ):
+                name = "tf32"
+        self._weights[name] += weight
+
+    def note_autocast(self) -> None:
+        """Around a model's call. Its layers may be compiled, and so out of our sight."""
+        torch = sys.modules["torch"]
+        if torch.is_autocast_enabled("cuda"):
+            self.add(torch.get_autocast_dtype("cuda"), 1)
+
+    def before_step(self) -> bool:
+        """For a job that counts its own FLOPs: looks at the layers of one step."""
+        self._steps += 1
+        if self._hook is not None or self._steps > _PATIENCE:
+            self.stop()
+            return False
+        if self.wanted() and not self._weights:
+            modules = sys.modules["torch.nn.modules.module"]
+            self._hook = modules.register_module_forward_pre_hook(self._see_layer)
+        return True
+
+    def stop(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def _see_layer(self, layer: Any, args: Any) -> None:
+        if torch_state.compiling():
+            return
+        with guard("finding the precision"):
+            torch, kind = sys.modules["torch"], type(layer).__name__
+            if "Linear" in kind or "Conv" in kind:
+                for weight in layer.parameters(recurse=False):
+                    device = weight.device.type
+                    cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+                    self.add(cast or weight.dtype, weight.numel(), convolution=weight.ndim > 2)

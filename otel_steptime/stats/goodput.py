@@ -1,0 +1,127 @@
+"""One account of a job's wall time, over all its attempts, and the rule for its overheads."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from otel_steptime.stats import model
+from otel_steptime.stats.totals import Attempt, Milestone, Totals
+from otel_steptime.stats.units import duration, percent
+
+PARTS = ("training", "data", "compile", "startup", "eval", "checkpoint", "redone", "down", "other")
+# For each: the share and the seconds from which it is large, and how much of it a fix would save.
+_LARGE = {"checkpoint": (0.1, 1, 0.5), "eval": (0.25, 1, 0.5), "startup": (0.2, 20, 0.5)}
+_ADVICE = {
+    "checkpoint": ("Checkpoints take", "Save half as often, or in the background with async_save."),
+    "eval": ("Validation takes", "Run it half as often, or on half the data."),
+    "startup": ("Start-up takes", "To halve it, cache what is prepared before the first step."),
+}
+_LARGE_LOSS = 0.05
+
+
+def account(totals: Totals) -> model.Job | None:
+    attempts = [*totals.earlier, *filter(None, [totals.attempt])]
+    if totals.attempt is None or not any(each.milestones for each in attempts):
+        return None
+    rows, ended_s = [], 0.0
+    for at, attempt in enumerate(attempts):
+        start_s = max(ended_s, round(attempt.started_at - attempts[0].started_at, 6))
+        parts = _parts(attempt, attempts[at + 1 :], any(each.checkpoints for each in attempts))
+        parts["down"], ended_s = start_s - ended_s, start_s + attempt.wall_ns / 1e9
+        facts = attempt.run_id, start_s, attempt.wall_ns / 1e9, attempt.world_size, attempt.state
+        rows.append(model.AttemptRow(*facts, {name: parts[name] for name in PARTS}))
+    whole = {name: math.fsum(row.parts_s[name] for row in rows) for name in PARTS}
+    goodput = min(1.0, whole["training"] / ended_s) if ended_s else None
+    return model.Job(totals.attempt.job, len(attempts), ended_s, goodput, whole, tuple(rows))
+
+
+def _parts(attempt: Attempt, later: Sequence[Attempt], saves: bool) -> dict[str, float]:
+    _, steps_ns, data_ns, compile_ns = (attempt.milestones or [(0, 0, 0, 0)])[-1]
+    redone_ns, data_redone_ns, compile_redone_ns = _redone(attempt, later, saves)
+    data, compiling = data_ns - data_redone_ns, compile_ns - compile_redone_ns
+    parts = {
+        "training": max(0, steps_ns - redone_ns - data - compiling),
+        "data": data,
+        "compile": compiling,
+        "startup": attempt.wall_ns if attempt.startup_ns is None else attempt.startup_ns,
+        "eval": attempt.eval_ns,
+        "checkpoint": attempt.checkpoint_ns,
+        "redone": redone_ns,
+    }
+    rest = attempt.wall_ns - sum(parts.values())
+    if rest < 0:  # a checkpoint before the first step, or sections side by side on threads
+        parts["startup"], rest = max(0, parts["startup"] + rest), min(0, parts["startup"] + rest)
+    scale = attempt.wall_ns / (attempt.wall_ns - rest) if rest < 0 else 1
+    return {name: ns * scale / 1e9 for name, ns in (parts | {"other": max(0, rest)}).items()}
+
+
+def _redone(attempt: Attempt, later: Sequence[Attempt], saves: bool) -> list[float]:
+    """The time of the steps that were lost, with their wait for data and their compiling."""
+    later = [each for each in later if each.milestones]
+    if not later or not attempt.milestones:
+        return [0, 0, 0]
+    if all(each.own_numbers for each in (attempt, *later)):
+        since = _up_to(attempt, min(each.milestones[0][0] for each in later))
+        until = _up_to(attempt, max(each.milestones[-1][0] for each in later))
+    elif attempt.state == "ended" or not saves:  # with no checkpoint seen, we know of no loss
+        return [0, 0, 0]
+    else:
+        since, until = list((attempt.saved or (0, 0, 0, 0))[1:]), list(attempt.milestones[-1][1:])
+    return [max(0, b - a) for a, b in zip(since, until, strict=True)]
+
+
+def _up_to(attempt: Attempt, number: int) -> list[float]:
+    """The times of the steps before that one. Between two milestones, steps are taken as equal."""
+    known: list[Milestone] = sorted([*attempt.milestones, *filter(None, [attempt.saved])])
+    number = max(known[0][0], number)
+    for before, after in itertools.pairwise(known):
+        if before[0] <= number < after[0]:
+            share = (number - before[0]) / (after[0] - before[0])
+            return [a + (b - a) * share for a, b in zip(before[1:], after[1:], strict=True)]
+    return list(known[-1][1:])
+
+
+def overhead(totals: Totals) -> Iterator[model.Finding]:
+    job = account(totals)
+    if job is None or not job.wall_s:
+        return
+    shares = {name: seconds / job.wall_s for name, seconds in job.parts_s.items()}
+    interval = _interval(job, sum(a.checkpoints for a in [*totals.earlier, totals.attempt] if a))
+    if interval and shares["checkpoint"] + shares["redone"] >= _LARGE_LOSS:
+        every_s, least_s = interval
+        lost_s = job.parts_s["checkpoint"] + job.parts_s["redone"]
+        yield model.Finding(
+            "overhead",
+            f"Redone steps take {percent(shares['redone'])} of the job, and checkpoints "
+            f"{percent(shares['checkpoint'])}. At this rate of failures, a checkpoint every "
+            f"{duration(every_s)} loses least.",
+            saves_share=max(0.0, lost_s - least_s) / job.wall_s,
+            facts={
+                "part": max(("redone", "checkpoint"), key=shares.__getitem__),
+                "interval_s": every_s,
+            },
+        )
+    for part, (share, seconds, saved) in _LARGE.items():
+        covered = part == "checkpoint" and interval
+        if shares[part] >= share and job.parts_s[part] >= seconds and not covered:
+            what, advice = _ADVICE[part]
+            took = duration(job.parts_s[part])
+            yield model.Finding(
+                "overhead",
+                f"{what} {percent(shares[part])} of the job, {took}. {advice}",
+                saves_share=saved * shares[part],
+                facts={"part": part, "interval_s": None},
+            )
+
+
+def _interval(job: model.Job, checkpoints: int) -> tuple[float, float] | None:
+    """Young's best interval between checkpoints, and what the job would lose with it."""
+    failures = sum(row.state != "ended" for row in job.timeline[:-1])
+    cost_s = job.parts_s["checkpoint"] / checkpoints if checkpoints else 0
+    running_s = sum(job.parts_s[part] for part in ("training", "data", "redone"))
+    if not (failures and cost_s and running_s):
+        return None
+    every_s = math.sqrt(2 * cost_s * running_s / failures)
+    return every_s, running_s / every_s * cost_s + failures * every_s / 2

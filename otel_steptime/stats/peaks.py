@@ -1,0 +1,28 @@
+"""Devices' dense peaks. docs/mfu.md has their source. The sparse figures are twice these."""
+
+from __future__ import annotations
+
+import re
+
+# TFLOP/s in bf16 and fp16, by the name that CUDA gives. The first match counts.
+_TERAFLOPS = {
+    r"\bA100\b": 312,
+    r"\bH100 PCIe": 756,
+    r"\bH100 (80GB HBM3|SXM)": 989,
+    r"\bH200$|\bH200 SXM": 989,
+    r"\bGB200\b": 2500,
+    r"\bB200\b": 2250,
+    r"\bL40S\b": 362,
+    r"\bMI300X\b": 1300,
+}
+_FACTORS = {"bf16": 1, "fp16": 1, "tf32": 0.5, "fp8": 2}
+
+
+def peak_flops(device_name: str | None, precision: str | None) -> float | None:
+    name = device_name or ""
+    found = (peak for pattern, peak in _TERAFLOPS.items() if re.search(pattern, name))
+    peak = next(found, None)
+    part_of_one = re.search(r"\bMIG\b|\d-\d+[CQ]\b", name)
+    if peak is None or part_of_one or precision not in _FACTORS:
+        return None
+    return None if precision == "fp8" and "A100" in name else peak * 1e12 * _FACTORS[precision]

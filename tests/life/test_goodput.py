@@ -1,0 +1,161 @@
+"""A job's attempts add up to one account of its wall time."""
+
+import dataclasses
+import json
+import time
+
+import pytest
+from pytest import approx
+
+import otel_steptime as st
+from otel_steptime import about
+from otel_steptime.cli.inputs import load_summary
+from otel_steptime.cli.main import main
+from otel_steptime.stats.goodput import PARTS
+from tests.support import findings, python, script, slow_loader, spend
+
+NOTHING = dict.fromkeys(PARTS, 0)
+
+
+@pytest.fixture
+def attempt(start, tmp_path, monkeypatch):
+    def attempt(at, steps, *, first=None, fails=False, **settings):
+        """10 s of start-up, then steps of 1 s, with a checkpoint of 2 s after every tenth."""
+        monkeypatch.setattr(time, "time_ns", lambda: (10**9 + at) * 10**9)
+        run = start(run_dir=tmp_path, exporter=None, **settings)
+        run.clock.advance(10)
+        for index in st.steps(slow_loader(run.clock, 0.25, range(steps)), start=first):
+            spend(run.clock, "forward", 0.75)
+            if index % 10 == 9:
+                spend(run.clock, "checkpoint", 2, pause=index < 10)
+        if fails:
+            with pytest.raises(ZeroDivisionError), st.step():
+                _ = 1 / 0
+        st.shutdown()
+        return st.summary().to_dict()["job"]
+
+    return attempt
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_redone_steps_and_the_time_down(attempt, numbered):
+    attempt(0, 27, first=0 if numbered else None, fails=True, job="a")
+    job = attempt(100, 20, first=20 if numbered else None, job="a")
+    parts = {"training": 30, "data": 10, "startup": 20, "checkpoint": 8, "redone": 7, "down": 59}
+    assert job["parts_s"] == approx(NOTHING | parts)
+    assert (job["attempts"], job["wall_s"], job["goodput"]) == (2, 134, approx(30 / 134))
+    (finding,) = findings("overhead")
+    assert finding["interval_s"] == approx((2 * 2 * 47) ** 0.5)
+
+
+def test_an_attempt_that_ended_well_loses_nothing(attempt):
+    attempt(0, 27, job="a")
+    assert attempt(100, 5, job="a")["parts_s"]["redone"] == 0
+
+
+def test_a_sweep_is_no_series_of_attempts_but_a_requeue_is(attempt, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert [attempt(at, 3)["attempts"] for at in (0, 100)] == [1, 1]
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    job = attempt(200, 3)
+    assert (job["name"], job["attempts"], job["wall_s"]) == ("slurm-7", 2, 113)
+    assert attempt(300, 3, job="b")["attempts"] == 1
+
+
+def test_validation_that_takes_a_large_share(run):
+    for _ in range(3):
+        for _ in st.steps(range(10)):
+            run.clock.advance(1)
+        with st.section("validation"):
+            for _ in st.steps(range(10), "eval"):
+                run.clock.advance(1)
+    (finding,) = findings()
+    assert (finding["kind"], finding["part"], finding["saves_share"]) == ("overhead", "eval", 0.25)
+
+
+JOB = """
+    import os, pathlib, time, torch
+    def note(what):
+        with open("stopwatch", "a") as file:
+            print(what, time.time(), file=file)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    resumed = pathlib.Path("saved").exists()
+    steps = range(20 if resumed else 0, 40)
+    if "BY_HAND" in os.environ:
+        import otel_steptime as st
+        steps = st.steps(steps, start=steps[0])
+    for step in steps:
+        loss = model(torch.ones(4, 2)).sum()
+        if step in (0, 20 * resumed):
+            note("startup")
+        time.sleep(0.2)
+        loss.backward()
+        optimizer.step()
+        note("training" if resumed or step < 20 else "redone")
+        if step == 19:
+            torch.save(model.state_dict(), "saved")
+        if step == 34 and not resumed:
+            os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize("way", ["by hand", "steptime run", "torchrun"])
+def test_a_real_kill_and_resume_against_a_stopwatch(tmp_path, way):
+    job, began = script(tmp_path, JOB), time.time()
+    run = ("-m", "otel_steptime", "run")
+    env = {"STEPTIME_RUN_DIR": str(tmp_path / "run"), "STEPTIME_JOB": "a" * (way != "torchrun")}
+    if way == "torchrun":
+        options = ("--standalone", "--local-addr=127.0.0.1", "--max-restarts=1")
+        python("-m", "torch.distributed.run", *options, *run, job, env=env, cwd=tmp_path)
+    else:
+        env |= {"BY_HAND": "1"} if way == "by hand" else {}
+        for status in (-9, 0):
+            python(*run * (way != "by hand"), job, status=status, env=env, cwd=tmp_path)
+    by_hand, before = dict(NOTHING), began
+    for what, at in map(str.split, (tmp_path / "stopwatch").read_text().splitlines()):
+        by_hand[what], before = by_hand[what] + float(at) - before, float(at)
+    summary = load_summary(tmp_path / "run")
+    parts, wall_s = summary.job.parts_s, summary.job.wall_s
+    assert summary.job.attempts == 2 and sum(parts.values()) == approx(wall_s)
+    assert parts["training"] == approx(by_hand["training"], rel=0.05)
+    # The last second or so before a kill is in no file, and so counts as time down.
+    assert by_hand["redone"] - 1.5 < parts["redone"] < by_hand["redone"] + 0.2
+    if way != "torchrun":  # whose own start is before the job's
+        assert wall_s == approx(before - began, rel=0.05)
+    assert "start-up" in str(summary) and "2 attempts" in str(summary)
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("--api-key abc --lr 0.1", "--api-key *** --lr 0.1"),
+        (
+            "--hf_token=abc --max-tokens 512 --tokenizer gpt2",
+            "--hf_token=*** --max-tokens 512 --tokenizer gpt2",
+        ),
+        (
+            "db.password=a,b --to https://me:pw@host/x?token=a&b=1",
+            "db.password=*** --to 'https://***@host/x?token=***&b=1'",
+        ),
+        ("--login hf_abcdefghijklmnop --id " + "0a" * 20, "--login *** --id ***"),
+        ("--use-auth --out runs/" + "0a" * 20, "--use-auth --out runs/" + "0a" * 20),
+    ],
+)
+def test_secrets_in_the_command_are_masked(given, shown):
+    assert about.masked(given.split()) == shown
+
+
+def test_compare_says_what_differs_and_warns(run, tmp_path, capsys):
+    for _ in st.steps(range(9)):
+        run.clock.advance(1)
+    for name, busy in (("a", 0.02), ("b", 0.9)):
+        summary = st.summary()
+        facts = dataclasses.replace(
+            summary.run, command=f"python {name}.py", machine_busy_share=busy
+        )
+        (tmp_path / name).write_text(json.dumps(dataclasses.replace(summary, run=facts).to_dict()))
+    assert main(["compare", str(tmp_path / "a"), str(tmp_path / "b")]) == 0
+    out = capsys.readouterr().out
+    assert "command: python a.py -> python b.py" in out and "different scripts" in out
+    assert "B ran on a busier machine" in out
