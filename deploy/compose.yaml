@@ -1,5 +1,6 @@
 # Jaeger:                   docker compose -f deploy/compose.yaml up
-# With a collector before:  docker compose -f deploy/compose.yaml --profile collector up
+# With a collector, and Prometheus:
+#                           docker compose -f deploy/compose.yaml --profile collector up
 name: otel-steptime
 
 services:
@@ -42,5 +43,18 @@ services:
     volumes:
       - ./collector/config.yaml:/etc/otelcol/config.yaml:ro
 
+  prometheus:
+    profiles: [collector]
+    image: prom/prometheus:v3.5.0
+    command: [--storage.tsdb.path, /prometheus, --config.file, /etc/prometheus/config.yaml]
+    restart: unless-stopped
+    ports:
+      - ${BIND:-127.0.0.1}:9090:9090
+    volumes:
+      - ./prometheus/config.yaml:/etc/prometheus/config.yaml:ro
+      - ./prometheus/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      - metrics:/prometheus
+
 volumes:
+  metrics:
   traces:

@@ -7,12 +7,15 @@ resources:
   - kubernetes/namespace.yaml
   - kubernetes/jaeger.yaml
   - kubernetes/collector.yaml
+  - kubernetes/prometheus.yaml
   - kubernetes/training-job.yaml
 configMapGenerator:
   - name: jaeger
     files: [jaeger/config.yaml]
   - name: collector
     files: [collector/config.yaml]
+  - name: prometheus
+    files: [prometheus/config.yaml, prometheus/alerts.yaml]
 images:
   - name: training # put your own image here: PyTorch, otel-steptime and train.py
     newName: registry.example.com/training

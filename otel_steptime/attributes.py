@@ -53,6 +53,9 @@ WORKER = "steptime.worker"
 STALLED_IN = "steptime.stall.path"
 STACKS = "steptime.stall.stacks"
 
+# On the metric steptime.work.
+UNIT = "steptime.unit"
+
 # On the resource, beside the standard names for service, host and process.
 RANK = "steptime.rank"
 LOCAL_RANK = "steptime.local_rank"

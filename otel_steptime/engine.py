@@ -19,6 +19,7 @@ from otel_steptime.diagnostics import OwnThread, describe, guard, signals_blocke
 from otel_steptime.ending import Ending
 from otel_steptime.fold.finished import Sink
 from otel_steptime.fold.fold import Fold, TapeReader
+from otel_steptime.live import Live
 from otel_steptime.mfu import Mfu
 from otel_steptime.overhead import Overhead
 from otel_steptime.process import process
@@ -51,6 +52,7 @@ _DEVICE_WAIT_S = 5.0
 _TICK_S = 1.0
 _SNAPSHOT_S = 15.0
 _PROGRESS_S = 1.9  # every second tick
+_WRITES_A_SECOND = 16  # by all ranks together
 _FIRST_WRITE_S = 10.0
 _CATCH_UP_AT = (198, 190, 100)  # of those, counted down
 _EAGER_SEARCHES = 200  # steps that each look for a process group; after them, one a second does
@@ -96,6 +98,8 @@ class Engine:
         sinks: list[Sink] = [self.spans, self.processor, self.progress, log]
         self._recent = RecentSteps()
         sinks += filter(None, [self._stall, self._recent if self.folder else None])
+        self._live = Live(settings, lambda: self.identity, self.folder, self._mfu.peak)
+        sinks += self._live.sinks
         if self.hooks.hooks:
             sinks.append(self.hooks)
             recorder.on_fetch = self.hooks.call
@@ -151,7 +155,7 @@ class Engine:
         self._save_progress()
         if self.folder:
             self.folder.writer.flush(_FIRST_WRITE_S)
-        if self.spans.outboxes or self._stall:
+        if self.spans.outboxes or self._stall or self._live.sinks:
             OwnThread("watch", self._watch, hurried=self._stopped).start()
         collect_if_nearly_due()
         self._began_ns = self.recorder.clock()
@@ -176,6 +180,7 @@ class Engine:
         if (timer := self.recorder.device_timer) and not timer.used and not self.stopped:
             timer.choose(step=True)
         self.hooks.deliver()
+        self._live.upkeep()
         with contextlib.suppress(IndexError):  # another thread's loop may take a line first
             while self.progress.lines:
                 line = self.progress.lines.popleft()
@@ -231,16 +236,21 @@ class Engine:
                         console.print_text(text)
                         with self.reader.settled():
                             self.spans.send_notice(span)
-                # Often at first, for a job that is killed young.
                 now = time.monotonic()
                 news = self._stall and self._hang.has_news(self._stall.stall)
-                if news or now - saved >= min(_SNAPSHOT_S, saved - self._began):
+                if news or now - saved >= self._snapshot_every_s(saved - self._began):
                     saved = now
                     self._claim_folder(now=now - self._began > _SNAPSHOT_S)
                     self._snapshot()
                 if now - progress_saved >= min(_PROGRESS_S, (now - self._began) / 60):
                     progress_saved = now
                     self._save_progress()
+
+    def _snapshot_every_s(self, age_s: float) -> float:
+        """Often at first, for a job that is killed young. Many ranks take turns at the disk."""
+        rank, ranks = self.identity.rank, self.identity.world_size
+        turn_s = ranks / _WRITES_A_SECOND if rank else 0
+        return max(min(_SNAPSHOT_S, age_s), turn_s * (1 if age_s else rank / ranks))
 
     def _running(self) -> list[stall.Lineage]:
         with self.reader.settled():
@@ -342,7 +352,9 @@ class Engine:
             self._ending = ending = Ending(*parts, totals, summarize(totals), began_ns)
         self._save_progress(finished=True)
         self._upkeep()
+        self._live.hurry()
         ending.carry_out(self.processor.calls, deadline)
+        self._live.close(deadline())
         self.hooks.call("end", ending.summary)
 
     def disown(self) -> None:

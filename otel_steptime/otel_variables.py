@@ -39,6 +39,7 @@ _OTLP: dict[str, _Rule] = {
 _RULES: dict[str, _Rule] = {
     r"OTEL_TRACES_EXPORTER": _one_of(*EXPORTERS),
     r"OTEL_BSP_MAX_(QUEUE|EXPORT_BATCH)_SIZE": _number(1),
+    r"OTEL_METRIC_EXPORT_INTERVAL": _number(10),
     r"OTEL_BSP_SCHEDULE_DELAY": _number(0),
     r"OTEL_(?!BSP|LOG)\w*_(COUNT|LENGTH)_LIMIT": (re.compile(r"\d+").fullmatch, "a whole number"),
     r"OTEL_PYTHON_METER_PROVIDER": (
@@ -49,7 +50,7 @@ _RULES: dict[str, _Rule] = {
         lambda v: "ratio" not in (variable("OTEL_TRACES_SAMPLER") or "") or _is_share(v),
         "a number from 0 to 1",
     ),
-    **{rf"OTEL_EXPORTER_OTLP_(TRACES_)?{suffix}": rule for suffix, rule in _OTLP.items()},
+    **{rf"OTEL_EXPORTER_OTLP_(TRACES_|METRICS_)?{suffix}": rule for suffix, rule in _OTLP.items()},
 }
 
 

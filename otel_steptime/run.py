@@ -260,7 +260,15 @@ def _in_child() -> None:
         engine.disown()
         process.run._engine = None  # the child may leave the parent's `with setup():` block
         own = dataclasses.replace(
-            engine.settings, exporter=None, tracer_provider=None, hooks=(), run_id=None, job=None
+            engine.settings,
+            exporter=None,
+            tracer_provider=None,
+            hooks=(),
+            run_id=None,
+            job=None,
+            meter_provider=None,
+            metrics=False,
+            log_to=None,
         )
         alone = engine.identity.world_size > 1 or torch_state.process_group_store() is not None
         process.run = Run(None if engine.stopped else own, alone=alone)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.util
 import inspect
 import math
 import operator
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar
@@ -17,11 +19,17 @@ from urllib.parse import urlsplit
 from otel_steptime.record.device import Clock, Device
 
 if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_COLLECTORS = (
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT",
+    "OTEL_METRICS_EXPORTER",
+)
 
 
 def _require(condition: object, value: T) -> T:
@@ -86,6 +94,12 @@ def _hooks(value: Any) -> tuple[Any, ...]:
     methods = ("begin", "before_data", "after_data", "after_step", "end")
     usable = (not isinstance(h, type) and any(hasattr(h, m) for m in methods) for h in hooks)
     return _require(all(usable), hooks)
+
+
+def _trackers(value: Any) -> tuple[str, ...]:
+    words = value.split(",") if isinstance(value, str) else value
+    names = tuple(dict.fromkeys(word.strip().lower() for word in words))
+    return _require({"tensorboard", "wandb", "mlflow"}.issuperset(names), names)
 
 
 def _matching(pattern: str, value: Any) -> str:
@@ -212,6 +226,14 @@ class Settings:
         "a name of up to 200 characters",
         "runs in one folder with this name are attempts at one job",
     )
+    metrics: bool = _setting(False, *_FLAG, "export OpenTelemetry metrics too")
+    meter_provider: MeterProvider | None = _setting(None, _having("get_meter"), "a MeterProvider")
+    log_to: str | Iterable[str] | None = _setting(
+        None,
+        _trackers,
+        "any of tensorboard, wandb and mlflow, separated by commas",
+        "also log to tensorboard, wandb or mlflow",
+    )
 
 
 PLAIN = [field for field in dataclasses.fields(Settings) if field.metadata["flag_help"]]
@@ -275,6 +297,14 @@ def make_settings(arguments: dict[str, Any]) -> Settings:
             f"timing={settings.timing!r} needs a CUDA device, got device='cpu'. "
             "Use timing='auto' or 'host'."
         )
+    for name in settings.log_to or ():
+        if name not in sys.modules and not importlib.util.find_spec(name):
+            raise ValueError(f"log_to needs the package {name}: pip install {name}")
+        if name == "tensorboard" and not settings.run_dir:
+            raise ValueError("log_to=tensorboard needs a run_dir to write to")
+    has_collector = settings.endpoint or settings.meter_provider or any(map(variable, _COLLECTORS))
+    if settings.metrics and not has_collector:
+        raise ValueError("metrics needs a collector: set endpoint or OTEL_EXPORTER_OTLP_ENDPOINT")
     if settings.job and not settings.run_dir:
         raise ValueError("job needs a run_dir, in which its attempts find each other")
     for name in ("STEPTIME_DISABLED", "STEPTIME_STRICT"):

@@ -1,4 +1,5 @@
 # An OpenTelemetry Collector between many training processes and any OTLP back end.
+# Their metrics wait here for Prometheus to scrape them.
 # It does not sample: the jobs have chosen their traces already, slow and failed steps among them.
 receivers:
   otlp:
@@ -28,6 +29,9 @@ exporters:
       max_elapsed_time: 10m
     sending_queue:
       queue_size: 1000
+  prometheus:
+    endpoint: ${env:COLLECTOR_HOST:-127.0.0.1}:${env:COLLECTOR_METRICS_PORT:-8889}
+    metric_expiration: 3m # an ended job's series go, well before it would count as stalled
 
 service:
   pipelines:
@@ -35,6 +39,10 @@ service:
       receivers: [otlp]
       processors: [memory_limiter, batch]
       exporters: [otlphttp]
+    metrics:
+      receivers: [otlp]
+      processors: [memory_limiter, batch]
+      exporters: [prometheus]
   telemetry:
     metrics:
       level: none

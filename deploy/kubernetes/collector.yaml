@@ -41,3 +41,4 @@ spec:
   ports:
     - {name: otlp-grpc, port: 4317}
     - {name: otlp-http, port: 4318}
+    - {name: metrics, port: 8889}

@@ -22,4 +22,5 @@ spec:
             - name: OTEL_RESOURCE_ATTRIBUTES
               value: k8s.pod.name=$(POD_NAME),k8s.node.name=$(NODE_NAME)
             - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: "http://collector:4318"}
+            - {name: STEPTIME_METRICS, value: "true"}
             - {name: STEPTIME_UI_URL, value: "http://localhost:16686"}

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import IO
 
 from otel_steptime.cli import chrome_trace
-from otel_steptime.cli.inputs import impossible_values, load_summary, span_files
+from otel_steptime.cli.inputs import impossible_values, load_summary, span_files, with_its_age
 from otel_steptime.cli.json_stream import InputError, tell
 from otel_steptime.cli.otlp_json import read_sdk_spans
 from otel_steptime.cli.span_store import SpanStore
+from otel_steptime.cli.watch import watch as watch
 from otel_steptime.report import comparison, html, markdown, text
 from otel_steptime.settings import make_settings
 from otel_steptime.sinks import otlp
@@ -42,7 +43,7 @@ def _output(path: Path | None) -> Iterator[IO[str]]:
 def report(args: Namespace) -> int:
     kind = args.format or _SUFFIXES.get(args.output.suffix if args.output else "", "text")
     with impossible_values(args.path):
-        summary = load_summary(args.path, args.run)
+        summary = with_its_age(load_summary(args.path, args.run), args.path, args.run)
         with _output(args.output) as file:
             if kind == "text":
                 print(text.render(summary, text.Style.of(file), full=args.full), file=file)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -17,7 +19,7 @@ from otel_steptime.stats.merge import Merger
 from otel_steptime.stats.model import SCHEMA, Summary, summary_from_dict
 
 
-def _first_object(path: Path) -> dict[str, Any]:
+def first_object(path: Path) -> dict[str, Any]:
     with closing(objects(path)) as stream:  # type: ignore[type-var]
         return next(stream)
 
@@ -30,7 +32,7 @@ def _check_version(path: Path, found: object, known: int) -> None:
         )
 
 
-def _rank_files(path: Path, kind: str) -> list[Path]:
+def rank_files(path: Path, kind: str) -> list[Path]:
     found = (re.fullmatch(rf"rank-(\d+)\.{kind}(\.gz)?", each.name) for each in path.iterdir())
     return [path / match[0] for match in sorted(filter(None, found), key=lambda m: int(m[1]))]
 
@@ -48,18 +50,19 @@ def _newest(top: Path, later: list[Path]) -> Path:
 
 def _trained(run: Path) -> bool:
     summary = run / folder.SUMMARY
-    loops = _first_object(summary).get("loops") if summary.exists() else None
+    loops = first_object(summary).get("loops") if summary.exists() else None
     return isinstance(loops, dict) and bool(loops.keys() - {"eval"})
 
 
-def _run_folder(path: Path, run_id: str | None) -> Path:
+def run_folder(path: Path, run_id: str | None, *, quiet: bool = False) -> Path:
     if run_id and (path / run_id).is_dir():
         path /= run_id
     elif run_id is None and (later := [each.parent for each in path.glob(f"*/{folder.MARKER}")]):
         top, path = path, _newest(path, later)
-        tell(f"several runs are in {top}: reading the newest, {path.name}")
+        if not quiet:
+            tell(f"several runs are in {top}: reading the newest, {path.name}")
     if (path / folder.MARKER).exists():
-        marker = _first_object(path / folder.MARKER)
+        marker = first_object(path / folder.MARKER)
         _check_version(path, marker.get("format"), saved.FORMAT)
         if run_id not in (None, marker.get("run_id")):
             raise InputError(f"there is no run {run_id!r} in {path}")
@@ -71,7 +74,7 @@ def _run_folder(path: Path, run_id: str | None) -> Path:
 def span_files(path: Path, run_id: str | None) -> list[Path]:
     if not path.is_dir():
         return [path]
-    files = _rank_files(_run_folder(path, run_id), r"spans(\.kept)?(\.old)?\.jsonl")
+    files = rank_files(run_folder(path, run_id), r"spans(\.kept)?(\.old)?\.jsonl")
     if files := [file for file in files if file.stat().st_size]:
         return files
     raise InputError(f"{path} holds no spans")
@@ -80,18 +83,27 @@ def span_files(path: Path, run_id: str | None) -> list[Path]:
 def load_summary(path: Path, run_id: str | None = None) -> Summary:
     try:
         if path.is_dir():
-            path = _run_folder(path, run_id)
-            ranks = _rank_files(path, r"totals\.json")
+            path = run_folder(path, run_id)
+            ranks = rank_files(path, r"totals\.json")
             if merged := _merged(path, ranks):
                 return merged
             path /= folder.SUMMARY
-        data = _first_object(path)
+        data = first_object(path)
         if "schema" not in data:
             return SpanStore([path], run_id).summary()
         _check_version(path, data["schema"], SCHEMA)
         return summary_from_dict(data)
     except codec.MalformedError as error:
         raise InputError(f"{path} is damaged: {error}") from None
+
+
+def with_its_age(summary: Summary, path: Path, run_id: str | None) -> Summary:
+    """An unfinished run may be going on, or may have been killed."""
+    file = run_folder(path, run_id, quiet=True) / folder.SUMMARY if path.is_dir() else path
+    if summary.run.finished or not file.exists():
+        return summary
+    age_s = max(0.0, time.time() - file.stat().st_mtime)
+    return dataclasses.replace(summary, run=dataclasses.replace(summary.run, snapshot_age_s=age_s))
 
 
 @contextmanager
@@ -110,10 +122,10 @@ def _merged(path: Path, ranks: list[Path]) -> Summary | None:
     if (path / folder.SUMMARY).exists():
         if len(ranks) < 2:
             return None
-        reported = _first_object(path / folder.SUMMARY).get("ranks")
+        reported = first_object(path / folder.SUMMARY).get("ranks")
         if isinstance(reported, list) and len(reported) >= len(ranks):
             return None
     merger = Merger()
     for file in ranks:
-        merger.add(saved.totals_from_data(_first_object(file)))
+        merger.add(saved.totals_from_data(first_object(file)))
     return merger.summary() if ranks else None

@@ -15,6 +15,7 @@ from otel_steptime.settings import PLAIN
 _EPILOG = """\
 examples:
   steptime run train.py --epochs 3
+  steptime watch runs/a
   steptime report runs/a -o report.html
   steptime compare runs/a runs/b --fail-above 5%
 
@@ -77,6 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     report.add_argument("--full", action="store_true", help="every table, not just one screen")
     report.add_argument("-o", "--output", type=Path, metavar="FILE")
+
+    watch = command("watch", "follow a job while it runs", "runs/a", "a run folder")
+    watch.add_argument("--once", action="store_true", help="print one frame, and exit")
 
     compare = command("compare", "show what got faster or slower", "runs/a runs/b --fail-above 5%")
     compare.add_argument("a", type=Path, help="the run before")

@@ -49,14 +49,10 @@ def _began() -> float:
 
 def report_even_nothing() -> None:
     if current_engine() is None and _is_main() and not _others_have_run():
-        for name in (
-            "STEPTIME_RUN_DIR",
-            "STEPTIME_ENDPOINT",
-            "STEPTIME_STALL_AFTER",
-            "STEPTIME_JOB",
-        ):
-            os.environ.pop(name, None)  # nothing to keep or send, and too late to start a thread
-        os.environ["OTEL_TRACES_EXPORTER"] = "none"
+        # There is nothing to keep or send, and it is too late to start a thread.
+        for name in ("RUN_DIR", "ENDPOINT", "STALL_AFTER", "JOB", "METRICS", "LOG_TO"):
+            os.environ.pop(f"STEPTIME_{name}", None)
+        os.environ.update(OTEL_TRACES_EXPORTER="none", OTEL_METRICS_EXPORTER="none")
         instrument()  # for its note on why no step was found
         setup(handle_signals=False)
         at_exit()

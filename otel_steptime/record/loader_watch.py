@@ -15,7 +15,7 @@ from threading import get_ident
 from typing import Any
 
 from otel_steptime import torch_state
-from otel_steptime.diagnostics import guard
+from otel_steptime.diagnostics import guard, ignoring
 from otel_steptime.process import process
 from otel_steptime.record.batch_timer import BatchTimer
 from otel_steptime.record.device import Clock
@@ -29,7 +29,13 @@ class LoaderWatch:
     """One a loader, since persistent workers outlast a pass."""
 
     def __init__(self, loader: Any) -> None:
-        self.facts = LoaderFacts(loader.num_workers, loader.persistent_workers, loader.batch_size)
+        length = None
+        if not hasattr(loader.dataset, "__iter__"):  # asking a stream would make PyTorch check it
+            with ignoring(Exception):
+                length = len(loader)
+        self.facts = LoaderFacts(
+            loader.num_workers, loader.persistent_workers, loader.batch_size, length
+        )
         self._arrived: defaultdict[int, deque[tuple[int, MadeBatch]]] = defaultdict(_queue)
         self._turn = 0
         process.loader_watches[id(self)] = self

@@ -88,6 +88,7 @@ class LoaderFacts(NamedTuple):
     workers: int
     persistent: bool
     batch_size: int | None
+    length: int | None  # in batches
 
 
 class MadeBatch(NamedTuple):

@@ -78,7 +78,10 @@ def headline(summary: Summary) -> tuple[str, str]:
     elif run.world_size > 1:
         facts.append(f"rank {run.rank} of {run.world_size}")
     if not run.finished:
-        facts[0] += " so far"
+        age_s = run.snapshot_age_s
+        facts[0] += (
+            " so far" if age_s is None else f" in a snapshot from {duration(round(age_s))} ago"
+        )
     if (run.startup_s or 0) >= 0.05 and summary.job:
         before_s = summary.job.timeline[-1].wall_s - run.wall_s if summary.job.timeline else 0
         facts[0] = facts[0].replace(duration(run.wall_s), duration(run.wall_s + max(0, before_s)))
@@ -93,7 +96,7 @@ def answer(summary: Summary) -> list[str]:
     name, lines = summary.run.main_loop, []
     if name is not None:
         lines.append(f"{name}: {_pace(summary.loops[name])}.")
-    first = next((each for each in summary.findings if _matters(each)), None)
+    first = next((each for each in summary.findings if matters(each)), None)
     return [*lines, finding_text(first) if first else "Nothing stands out."]
 
 
@@ -105,8 +108,8 @@ def finding_text(finding: Finding) -> str:
 
 def other_findings(summary: Summary, *, full: bool) -> list[tuple[str, str]]:
     """Each as its kind and its text. Unless `full`, the small ones are one line."""
-    large = [each for each in summary.findings if _matters(each)]
-    small = [each for each in summary.findings if not _matters(each)]
+    large = [each for each in summary.findings if matters(each)]
+    small = [each for each in summary.findings if not matters(each)]
     shown = large[1:] + small if full else large[1:_MAX_FINDINGS]
     lines = [(each.kind, finding_text(each)) for each in shown]
     if more := 0 if full else len(large[_MAX_FINDINGS:]):
@@ -117,7 +120,7 @@ def other_findings(summary: Summary, *, full: bool) -> list[tuple[str, str]]:
     return lines
 
 
-def _matters(finding: Finding) -> bool:
+def matters(finding: Finding) -> bool:
     return finding.saves_share is None or finding.saves_share >= 0.01
 
 
@@ -452,7 +455,7 @@ def _ranks(summary: Summary, full: bool) -> Panel:
 def _notes(summary: Summary) -> Iterator[str]:
     run = summary.run
     yield from run.notes
-    if (run.overhead_share or 0) >= 0.01:
+    if (run.overhead_share or 0) >= 0.01 and run.wall_s >= 0.1:
         yield f"The timer itself took about {percent(run.overhead_share)} of this run."
     if run.peak_memory_bytes:
         device = f" on {run.device} ({run.device_name})" * bool(run.device_name)

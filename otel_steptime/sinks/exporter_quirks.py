@@ -15,7 +15,8 @@ from typing import Any
 
 _PREFIX = "opentelemetry.exporter.otlp."
 _LOGGERS = [
-    _PREFIX + n for n in ("proto.http.trace_exporter", "proto.grpc.exporter", "common.http")
+    *(f"{_PREFIX}proto.http.{signal}_exporter" for signal in ("trace", "metric")),
+    *(_PREFIX + name for name in ("proto.grpc.exporter", "common.http")),
 ]
 _listening = threading.local()
 
@@ -30,6 +31,11 @@ def keep_off_global_random() -> None:
 def wrap_stub(grpc_exporter: Any, wrap: Callable[[Any], Any]) -> None:
     """The gRPC exporter throws the collector's answer away, and has no hook for it."""
     grpc_exporter._client = wrap(grpc_exporter._client)
+
+
+def preferences(metric_exporter: Any) -> tuple[Any, Any]:
+    """The temporality and aggregation that it has read from the variables, for its reader."""
+    return metric_exporter._preferred_temporality, metric_exporter._preferred_aggregation
 
 
 @contextmanager

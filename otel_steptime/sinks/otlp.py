@@ -131,16 +131,20 @@ def _otlp(endpoint: str | None, kind: str) -> Target:
 
     target = Target(_shown(url), url=url)
     session = http_session(target.hear, otlp_variable("CERTIFICATE")[1])
-    target.exporter = OTLPSpanExporter(url, timeout=_timeout_s(), session=session)
+    target.exporter = OTLPSpanExporter(url, timeout=timeout_s(), session=session)
     return target
 
 
-def _grpc(url: str, from_variable: str | None) -> Target:
+def claim_grpc() -> None:
     if process.grpc_pid not in (None, os.getpid()):
         raise _UnusableError(
             "gRPC cannot be used in a forked process: set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf"
         )
     process.grpc_pid = os.getpid()
+
+
+def _grpc(url: str, from_variable: str | None) -> Target:
+    claim_grpc()
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 
     parts = urlsplit(url)
@@ -151,16 +155,16 @@ def _grpc(url: str, from_variable: str | None) -> Target:
     options: Any = (("grpc.max_reconnect_backoff_ms", 1000),)  # the outbox sets the pace
     target = Target(f"{_shown(address)} (gRPC)", url=url)
     target.exporter = OTLPSpanExporter(
-        endpoint=address, insecure=insecure, timeout=_timeout_s(), channel_options=options
+        endpoint=address, insecure=insecure, timeout=timeout_s(), channel_options=options
     )
     exporter_quirks.wrap_stub(target.exporter, lambda stub: GrpcStub(stub, target.hear))
     return target
 
 
-def _timeout_s() -> float | None:
+def timeout_s(signal: str = "TRACES") -> float | None:
     # The specification says milliseconds, and the Python exporters read seconds. No one means a
     # limit under 100 ms, so both habits work.
-    timeout = _number(otlp_variable("TIMEOUT")[0])
+    timeout = _number(otlp_variable("TIMEOUT", signal)[0])
     if timeout == 0:  # no limit
         return 86_400
     return min(timeout / 1000, 86_400) if timeout and timeout >= 100 else timeout

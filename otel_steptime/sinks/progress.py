@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 
 from otel_steptime.fold.finished import Batch, FinishedStep
-from otel_steptime.stats.units import duration, rate
+from otel_steptime.stats.units import clock_time, duration, rate
 
 
 class StepInfo(dict[str, float]):
@@ -24,8 +24,7 @@ class StepInfo(dict[str, float]):
         units = [key.removesuffix("_per_s") for key in self if key.endswith("_per_s")]
         parts += [f"{rate(self[f'{unit}_per_s'])} {unit}/s" for unit in units[:-1] or units]
         if "left_s" in self:
-            minutes, seconds = divmod(round(self["left_s"]), 60)
-            parts.append(f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left")
+            parts.append(f"{clock_time(self['left_s'])} left")
         return " | ".join(parts)
 
 

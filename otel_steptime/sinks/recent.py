@@ -16,6 +16,8 @@ class RecentSteps:
     def __init__(self) -> None:
         self._loop: Node | None = None
         self._window = Window()
+        self._fetched = 0  # in this pass
+        self._last_number: int | None = None  # by the loader's length
         self._parts: dict[Node, int] = {}
         self._history: deque[float] = deque(maxlen=_POINTS)
         self._latest: Recent | None = None
@@ -31,6 +33,10 @@ class RecentSteps:
                     self._history.clear()
                 self._loop = node
             self._window.add(step)
+            self._fetched = len(step.batches) + self._fetched * ("epoch_start" not in step.readings)
+            if step.batches and (length := step.batches[0][0].length):
+                left = -((self._fetched - length) // len(step.batches))
+                self._last_number = step.id.number + 1 + left
             parts = self._parts
             for part, spent in step.parts.items():
                 parts[part] = parts.get(part, 0) + spent
@@ -49,7 +55,7 @@ class RecentSteps:
             self._latest = Recent(
                 loop.name,
                 int(info["step"]),
-                window.last_number,
+                window.last_number or self._last_number,
                 info["step_s"],
                 rates,
                 {name: ns / window.steps / 1e9 for name, ns in split.most_common(8)},

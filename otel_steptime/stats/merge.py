@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter, defaultdict
-from statistics import fmean
 
 from otel_steptime.attributes import join_path
 from otel_steptime.stats import model
@@ -59,6 +58,7 @@ class Merger:
             self._notes[note].append(rank)
         if totals.stall:
             self._stalls[rank] = totals.stall
+        pooled.finished &= totals.finished or rank > 0
         pooled.wall_ns = max(pooled.wall_ns, totals.wall_ns)
         peaks = filter(None, [pooled.peak_memory_bytes, totals.peak_memory_bytes])
         pooled.peak_memory_bytes = max(peaks, default=None)
@@ -105,11 +105,7 @@ class Merger:
             assert main is not None
             findings += stragglers(work, steps, self._hosts, main, pooled)
             findings += imbalance(work, main, pooled)
-        means = (
-            dict(zip(work.ranks, map(fmean, zip(*work.work, strict=True)), strict=True))
-            if work
-            else {}
-        )
+        means = work.means() if work else {}
         # Where ranks are missing, so is their share of the batches.
         batches = min(world, pooled.data_parallel_size or world) * len(self._hosts) / world
         return dataclasses.replace(

@@ -42,6 +42,7 @@ class RunFacts:
     machine_busy_share: float | None = None  # with other processes
     peak_flops: float | None = None
     precision: str | None = None
+    snapshot_age_s: float | None = None  # only `steptime report` knows it
 
 
 @dataclass(frozen=True)

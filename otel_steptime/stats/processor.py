@@ -224,7 +224,8 @@ def summarize(totals: Totals) -> model.Summary:
             host_fallbacks=dict(totals.fallbacks),
             notes=tuple(totals.notes),
             finished=totals.finished,
-            overhead_share=totals.overhead_ns and ratio(totals.overhead_ns, totals.wall_ns),
+            overhead_share=totals.overhead_ns
+            and ratio(min(totals.overhead_ns, totals.wall_ns), totals.wall_ns),
             device=totals.device,
             device_name=totals.device_name,
             peak_memory_bytes=totals.peak_memory_bytes,

@@ -51,6 +51,9 @@ class RankWork:
     step_ns: float
     work_paths: list[Path]
 
+    def means(self) -> dict[int, float]:
+        return dict(zip(self.ranks, map(fmean, zip(*self.work, strict=True)), strict=True))
+
     @property
     def slowdown(self) -> float | None:
         equal_ns = self.step_ns - fmean(max(row) - fmean(row) for row in self.work)

@@ -22,6 +22,11 @@ def duration(seconds: float | None) -> str:
     return f"{seconds / 60:.1f} min" if size < 7200 else f"{seconds / 3600:.2f} h"
 
 
+def clock_time(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
 def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:.1%}"
 

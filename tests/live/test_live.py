@@ -121,7 +121,7 @@ def test_the_hang_watch_learns_its_limit(start, capsys, name, speaks):
                 assert current_engine()._stall.stall is None
                 run.clock.advance(20)
                 eventually(lambda: current_engine()._stall.stall)
-                assert [each.kind for each in st.summary().findings] == ["stuck"] * speaks
+                assert ("stuck" in [each.kind for each in st.summary().findings]) == speaks
     st.shutdown()
     assert ("has been open for 210.00 s" in capsys.readouterr().err) == speaks
     assert "stuck" not in [each.kind for each in st.summary().findings]

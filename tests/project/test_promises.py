@@ -26,7 +26,8 @@ def test_the_public_names():
     assert testing.__all__ == ["Capture", "FakeClock", "SimulatedDevice", "capture"]
     settings = """service_name endpoint exporter tracer_provider timing device warmup_steps
     trace_every run_dir print_summary clock ui_url exit_timeout handle_signals nvtx log_every hooks
-    stall_after run_id trace_ranks data_parallel_size find_syncs peak_flops count_flops job"""
+    stall_after run_id trace_ranks data_parallel_size find_syncs peak_flops count_flops job metrics
+    meter_provider log_to"""
     assert list(inspect.signature(st.setup).parameters) == settings.split()
 
 
@@ -36,7 +37,7 @@ def test_the_span_attributes():
     fastest.candidate_ns fastest.decision fastest.name gc_ns host_fallback host_ns interrupted
     local_rank loop memory.allocator_retries memory.held_when_full_bytes memory.peak_bytes path
     pause paused_ns rank run_id slow spans_left_out stall.path stall.stacks step throttled_ns
-    uncounted warmup worker world_size"""
+    uncounted unit warmup worker world_size"""
     ours = sorted(value for name, value in vars(attributes).items() if name.isupper())
     assert ours == [f"steptime.{name}" for name in names.split()]
     documented = (ROOT / "docs/spans.md").read_text()
@@ -94,7 +95,7 @@ def test_totals_that_lack_a_figure_are_refused_and_not_read_as_zero():
 # Each may import only those before it.
 LAYERS = """imports interrupts process attributes diagnostics patches torch_state record
 fold stats settings otel_variables report console sinks ranks signals
-stall devices flops mfu about attempts overhead
+stall devices flops mfu about attempts live overhead
 ending engine run testing integrations cli __main__ __init__"""
 
 

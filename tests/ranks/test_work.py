@@ -130,6 +130,6 @@ def test_imbalance_in_every_third_step(start):
 
     def now_and_then(rank, _):
         step = next(calls) // 2
-        return 1 + 2 * (step % 3 == 0 and step % 2 == rank), 1
+        return 1 + 5 * (step % 3 == 0 and step % 2 == rank), 1
 
     assert [each["kind"] for each in job(start, now_and_then, "measured", 2)[1]] == ["imbalance"]

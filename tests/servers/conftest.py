@@ -80,6 +80,7 @@ def collector():
     def start(**backend):
         ports = {"http/protobuf": free_port(), "grpc": free_port()}
         env = {"COLLECTOR_HTTP_PORT": ports["http/protobuf"], "COLLECTOR_GRPC_PORT": ports["grpc"]}
+        env["COLLECTOR_METRICS_PORT"] = free_port()
         env = {**os.environ, **{name: str(value) for name, value in (env | backend).items()}}
         command = [start_jaeger.server_program(), "--config", ROOT / "deploy/collector/config.yaml"]
         process = stack.enter_context(subprocess.Popen(command, env=env))

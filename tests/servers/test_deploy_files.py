@@ -20,7 +20,7 @@ def test_compose_mounts_the_tested_configurations_and_binds_to_localhost():
     compose = ["docker-compose", "-f", DEPLOY / "compose.yaml", "--profile", "collector", "config"]
     services = yaml.safe_load(output(*compose))["services"]
     assert services["jaeger"]["image"] == f"jaegertracing/jaeger:{start_jaeger.VERSION}"
-    for name in ("jaeger", "collector"):
+    for name in ("jaeger", "collector", "prometheus"):
         mount = services[name]["volumes"][0]
         assert mount["source"] == str(DEPLOY / name / "config.yaml")
         assert mount["target"] == services[name]["command"][-1]
@@ -30,7 +30,7 @@ def test_compose_mounts_the_tested_configurations_and_binds_to_localhost():
 def test_kustomize_mounts_the_tested_configurations_and_names_the_pod():
     items = list(yaml.safe_load_all(output("kubectl", "kustomize", DEPLOY)))
     by_name = {(item["kind"], item["metadata"]["name"]): item for item in items}
-    for name in ("jaeger", "collector"):
+    for name in ("jaeger", "collector", "prometheus"):
         volume = by_name["Deployment", name]["spec"]["template"]["spec"]["volumes"][0]
         mounted = by_name["ConfigMap", volume["configMap"]["name"]]["data"]["config.yaml"]
         assert mounted == (DEPLOY / name / "config.yaml").read_text()

@@ -83,7 +83,7 @@ class HttpReceiver(Receiver):
                     while not receiver.closed.wait(0.2):
                         self.wfile.write(b"x")
                     return
-                if status == 200:
+                if status == 200 and not self.path.endswith("metrics"):
                     if self.headers["Content-Encoding"] == "gzip":
                         body = gzip.decompress(body)
                     response = receiver.take(messages.ExportTraceServiceRequest.FromString(body))

@@ -1,0 +1,121 @@
+"""`steptime watch`: follows a run folder."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from argparse import Namespace
+from collections import deque
+from pathlib import Path
+
+from otel_steptime.cli.inputs import first_object, rank_files, run_folder
+from otel_steptime.cli.json_stream import InputError
+from otel_steptime.diagnostics import ignoring
+from otel_steptime.report import frame, text
+from otel_steptime.sinks import folder
+from otel_steptime.stats.findings import largest_first
+from otel_steptime.stats.model import Finding, summary_from_dict
+from otel_steptime.stats.rank_work import RankSteps, compare_ranks
+from otel_steptime.stats.saved import progress_from_json, totals_from_json
+from otel_steptime.stats.straggler import imbalance, stragglers
+from otel_steptime.stats.totals import Totals, main_loop
+
+_SILENT_S, _SILENT_WITHOUT_PROGRESS_S = 12, 40
+_READING_S, _RANKS_EVERY_S = 1.0, 10
+_DAMAGED = (OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError)
+
+
+class Ranks:
+    """Reads the ranks' files in turn, for a bounded time in each frame."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.findings: list[Finding] = []
+        self.work_s: dict[int, float] = {}
+        self._steps: dict[int, RankSteps] = {}
+        self._hosts: dict[int, str | None] = {}
+        self._first: Totals | None = None
+        self._unread: deque[Path] = deque()
+        self._listed_at = -math.inf
+
+    def read(self) -> None:
+        began = time.monotonic()
+        if not self._unread and began - self._listed_at >= _RANKS_EVERY_S:
+            files, self._listed_at = rank_files(self.path, r"totals\.json"), began
+            self._unread += [file for at in range(16) for file in files[at::16]]  # from all over
+        if not self._unread:
+            return
+        while self._unread and time.monotonic() < began + _READING_S:
+            with ignoring(*_DAMAGED):
+                totals = totals_from_json(self._unread.popleft().read_bytes())
+                self._first, loop = self._first or totals, main_loop(totals.loops)
+                self._first = totals if totals.identity.rank == 0 else self._first
+                if loop and loop.step.count:
+                    self._steps[totals.identity.rank] = RankSteps.of(loop)
+                    self._hosts[totals.identity.rank] = totals.identity.host
+        work, first = compare_ranks(self._steps), self._first
+        if work and first and (loop := main_loop(first.loops)):
+            self.work_s = {rank: ns / 1e9 for rank, ns in work.means().items()}
+            self.findings = [*stragglers(work, self._steps, self._hosts, loop, first)]
+            self.findings += imbalance(work, loop, first)
+
+
+class Watch:
+    def __init__(self, top: Path, run_id: str | None) -> None:
+        self._top, self._run_id = top, run_id
+        self._ranks = Ranks(top)
+
+    def look(self) -> frame.Frame:
+        if not self._top.is_dir():
+            raise InputError(f"there is no folder {self._top}")
+        try:
+            return self._look(run_folder(self._top, self._run_id, quiet=True))
+        except _DAMAGED:
+            raise InputError(f"{self._top} is only half written, or is damaged") from None
+
+    def _look(self, path: Path) -> frame.Frame:
+        summary = summary_from_dict(first_object(path / folder.SUMMARY))
+        file, recent, limit_s = path / folder.PROGRESS, None, _SILENT_S
+        if file.exists():
+            progress = progress_from_json(file.read_bytes())
+            state, recent = progress.attempt.state, progress.recent
+        else:  # format 1
+            file, limit_s = path / folder.SUMMARY, _SILENT_WITHOUT_PROGRESS_S
+            state = "ended" if summary.run.finished else "running"
+        age_s = max(0.0, time.time() - file.stat().st_mtime)
+        findings = list(summary.findings)
+        work_s = {row.rank: row.work_s for row in summary.ranks if row.work_s is not None}
+        if summary.run.world_size > 1 and not summary.ranks:
+            self._ranks = self._ranks if self._ranks.path == path else Ranks(path)
+            self._ranks.read()
+            findings, work_s = findings + self._ranks.findings, self._ranks.work_s
+        how = state if state in ("failed", "killed") else None
+        if how or state == "ended":
+            state = "ended"
+        elif age_s > limit_s:
+            state = "silent"
+        elif any(each.kind == "stuck" for each in findings):
+            state = "stuck"
+        return frame.Frame(summary, state, how, age_s, recent, largest_first(findings), work_s)
+
+
+def watch(args: Namespace) -> int:
+    watching, shown = Watch(args.path, args.run), None
+    while True:
+        style = text.Style.of(sys.stdout)
+        try:
+            picture = frame.render(watching.look(), style)
+        except InputError as error:
+            if args.once:
+                raise
+            picture = style.text(f"Waiting: {error}").plain
+        if args.once:
+            print(picture)
+            return 0
+        if picture != shown:
+            print(
+                "\x1b[H\x1b[J" * style.terminal + picture + "\n" * (not style.terminal), flush=True
+            )
+        shown = picture
+        time.sleep(1)

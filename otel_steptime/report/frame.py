@@ -1,0 +1,84 @@
+"""One frame of `steptime watch`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
+
+from otel_steptime.report import tables, text
+from otel_steptime.report.tables import Line, Panel, Table
+from otel_steptime.stats.model import Finding, Summary
+from otel_steptime.stats.totals import Recent
+from otel_steptime.stats.units import clock_time, duration, percent, rate
+
+_COLOURS = {"running": "green", "stuck": "red", "silent": "yellow", "ended": "blue"}
+_CATEGORIES = {"data": "data", "forward": "compute", "backward": "compute", "optimizer": "compute"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    summary: Summary
+    state: str
+    how: str | None  # it ended, if badly
+    age_s: float  # of its last word
+    recent: Recent | None
+    findings: Sequence[Finding]
+    work_s: Mapping[int, float]  # by rank
+
+
+def render(frame: Frame, style: text.Style) -> str:
+    run, job = frame.summary.run, frame.summary.job
+    title = style.text("steptime ", "bold cyan") + style.text(run.service or "run", "bold")
+    facts = [f"run {run.id}", *[f"{run.world_size:,} ranks"] * (run.world_size > 1)]
+    facts += [f"attempt {job.attempts}"] if job and job.attempts > 1 else []
+    facts += [f"nothing written for {frame.age_s:,.0f} s"] * (frame.state == "silent")
+    title.append_text(style.text(f"  {frame.state}", f"bold {_COLOURS[frame.state]}"))
+    title.append_text(style.text(f" ({frame.how})" if frame.how else ""))
+    title.append_text(style.text("  " + ", ".join(facts), "dim"))
+    lines = [style.text(line) for line in _pace(frame, style)]
+    return text.show([title, *lines, *text.layout(_panels(frame), style)], style)
+
+
+def _pace(frame: Frame, style: text.Style) -> Iterator[str]:
+    recent = frame.recent
+    if recent is None:
+        yield from tables.answer(frame.summary)[:-1] or ["No step has ended yet."]
+        return
+    place = f"{recent.loop}: step {recent.step:,}"
+    if recent.last_step is not None and recent.last_step >= recent.step:
+        left_s = (recent.last_step - recent.step) * recent.step_s
+        place += f" of {recent.last_step:,}"
+        place += f", {clock_time(left_s)} left in this pass" * (frame.state == "running")
+    yield f"{place}, {duration(recent.step_s)} a step"
+    if rates := [f"{rate(value)} {unit}/s" for unit, value in recent.rates.items()][:2]:
+        levels = "▁▂▃▄▅▆▇█" if style.drawing else "_.-=+*%#"
+        top = max(recent.history, default=0) or 1
+        spark = "".join(levels[max(0, round(value / top * 7))] for value in recent.history)
+        yield f"{spark}  {', '.join(rates)}"
+
+
+def _panels(frame: Frame) -> Iterator[Panel]:
+    if (recent := frame.recent) and recent.split and recent.step_s:
+        parts = [
+            *recent.split.items(),
+            ("Other", max(0, recent.step_s - sum(recent.split.values()))),
+        ]
+        lines = [
+            Line(
+                [name, duration(s), percent(s / recent.step_s)],
+                s / recent.step_s,
+                _CATEGORIES.get(name),
+            )
+            for name, s in parts
+        ]
+        yield Panel(tables=[Table(["Recent step", "Mean", "% step"], lines)])
+    if work := frame.work_s:
+        slowest = sorted(work, key=work.__getitem__, reverse=True)[:3]
+        words = ", ".join(f"rank {rank} {duration(work[rank])}" for rank in slowest)
+        seen = f", of {len(work):,} ranks read" * (len(work) < frame.summary.run.world_size)
+        note = f"{words}; the median is {duration(median(work.values()))}."
+        yield Panel("Slowest ranks", f"work in a step{seen}", notes=[note])
+    large = [each for each in frame.findings if tables.matters(each)][:3]
+    notes = [tables.finding_text(each) for each in large] or ["Nothing stands out."]
+    yield Panel("Findings", "so far" * (frame.state != "ended"), notes=notes)

@@ -1,0 +1,162 @@
+"""`log_to`: puts our figures beside the script's own curves."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from otel_steptime.diagnostics import OwnThread, background_work, guard
+from otel_steptime.fold.finished import Batch
+from otel_steptime.imports import own_imports
+from otel_steptime.sinks.progress import Window
+
+_LONGEST_INTERVAL_NS, _MAX_WAITING = 15 * 10**9, 1000
+Log = Callable[[int, dict[str, float]], object]
+
+
+class Tracker:
+    """One thread each, so that a slow one holds up neither the job nor another."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._waiting: deque[tuple[Log, int, dict[str, float]]] = deque(maxlen=_MAX_WAITING)
+        self._wake = threading.Event()
+        self._closing = False
+        self._thread = OwnThread(name, self._work)
+        self._thread.start()
+
+    def destination(self) -> Log | None:
+        """Asked on the job's thread, where MLflow keeps its active run. There may be none."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        pass
+
+    def put(self, step: int, figures: dict[str, float]) -> None:
+        with guard(f"logging to {self._name}"):
+            if log := self.destination():
+                self._waiting.append((log, step, figures))
+                self._wake.set()
+
+    def _work(self) -> None:
+        while self._wake.wait():
+            self._wake.clear()
+            closing = self._closing
+            while self._waiting:
+                log, step, figures = self._waiting.popleft()
+                with guard(f"logging to {self._name}"), background_work():
+                    log(step, figures)
+            if closing:
+                with guard(f"logging to {self._name}"):
+                    return self.finish()
+
+    def close(self, until: float) -> None:
+        self._closing = True
+        self._wake.set()
+        self._thread.join(max(0, until - time.monotonic()))
+
+
+class _TensorBoard(Tracker):
+    def __init__(self, folder: Callable[[], Path | None]) -> None:
+        with own_imports():
+            from torch.utils.tensorboard import SummaryWriter
+
+        self._open: Any = SummaryWriter
+        self._folder = folder
+        self._writer: Any = None
+        super().__init__("tensorboard")
+
+    def destination(self) -> Log | None:
+        return self._log if self._folder() else None
+
+    def _log(self, step: int, figures: dict[str, float]) -> None:
+        self._writer = self._writer or self._open(f"{self._folder()}/tensorboard")
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def finish(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+class _Wandb(Tracker):
+    def destination(self) -> Log | None:
+        run = getattr(sys.modules.get("wandb"), "run", None)
+
+        def log(step: int, figures: dict[str, float]) -> None:
+            if run is sys.modules["wandb"].run:  # else the script has finished it since
+                # Not committed, it joins the script's next row, and leaves its step alone.
+                run.log({**figures, "steptime/step": step}, commit=False)
+
+        return log if run is not None else None
+
+
+class _Mlflow(Tracker):
+    def destination(self) -> Log | None:
+        mlflow: Any = sys.modules.get("mlflow")
+        run: Any = getattr(mlflow, "active_run", bool)()
+        if not run:
+            return None
+        run_id, address = run.info.run_id, mlflow.get_tracking_uri()
+
+        def log(step: int, figures: dict[str, float]) -> None:
+            now_ms = int(time.time() * 1000)
+            metrics = [mlflow.entities.Metric(*each, now_ms, step) for each in figures.items()]
+            mlflow.MlflowClient(address).log_batch(run_id, metrics)
+
+        return log
+
+
+class Trackers:
+    """Averages the training steps: over a second at first, and over 15 in a long run."""
+
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        folder: Callable[[], Path | None],
+        peak_flops: Callable[[], float | None],
+    ) -> None:
+        kinds = {"wandb": _Wandb, "mlflow": _Mlflow}
+        self._trackers = [kinds[n](n) if n in kinds else _TensorBoard(folder) for n in names]
+        self._peak_flops = peak_flops
+        self._window = Window()
+        self._rows: deque[dict[str, float]] = deque(maxlen=_MAX_WAITING)
+        self._began_ns: int | None = None
+        self._due_ns = 0
+
+    def take(self, batch: Batch) -> None:
+        for step in batch.steps:
+            if step.completed and not step.section.node.in_chore and not step.warmup:
+                self._window.add(step)
+                now_ns = step.section.start_ns
+                self._began_ns = now_ns if self._began_ns is None else self._began_ns
+                if now_ns >= self._due_ns:
+                    age_ns = now_ns - self._began_ns
+                    self._due_ns = now_ns + min(max(10**9, age_ns // 20), _LONGEST_INTERVAL_NS)
+                    self._end_window()
+
+    def _end_window(self) -> None:
+        self._rows += filter(None, [self._window.info()])
+        self._window = Window()
+
+    def deliver(self) -> None:
+        while self._rows:
+            row = self._rows.popleft()
+            step = int(row.pop("step"))
+            if "flops_per_s" in row and (peak := self._peak_flops()):
+                row["mfu"] = row["flops_per_s"] / peak
+            for tracker in self._trackers:
+                tracker.put(step, {f"steptime/{name}": value for name, value in row.items()})
+
+    def hurry(self) -> None:
+        self._end_window()
+
+    def close(self, until: float) -> None:
+        for tracker in self._trackers:
+            tracker.close(until)

@@ -1,0 +1,95 @@
+import os
+import shutil
+import time
+
+import pytest
+
+import otel_steptime as st
+from otel_steptime.cli.main import main
+from otel_steptime.run import current_engine
+from tests.support import ROOT, eventually, launch, script, slow_loader, spend
+
+
+@pytest.fixture
+def frame(capsys):
+    def frame(path, command=("watch", "--once")):
+        main([*command, str(path)])
+        said = capsys.readouterr()
+        return " ".join((said.out + said.err).split())
+
+    return frame
+
+
+def age(folder, seconds):
+    for file in folder.rglob("*.json"):
+        os.utime(file, (time.time() - seconds,) * 2)
+
+
+def test_it_follows_a_job_through_a_kill_and_a_restart(tmp_path, frame):
+    code = """
+        import time, otel_steptime as st
+        for _ in st.steps(range(10_000), samples=4):
+            with st.section("forward"):
+                time.sleep(0.02)
+    """
+    folder = tmp_path / "run"
+    for attempt in ("running run", "attempt 2"):
+        job = launch(
+            script(tmp_path, code), env={"STEPTIME_RUN_DIR": str(folder), "STEPTIME_JOB": "a"}
+        )
+        try:
+            words = (attempt, "running", "of 10,000", "left", "samples/s", "forward")
+            eventually(lambda words=words: all(map(frame(folder).__contains__, words)))
+            eventually(lambda: "Sections" in frame(folder, ["report"]))
+        finally:
+            job.kill()
+            job.communicate()
+        age(folder, 13)
+        assert "silent" in frame(folder) and "left" not in frame(folder)
+        assert "in a snapshot from 13.00 s ago" in frame(folder, ["report"])
+
+
+def test_stuck_and_then_ended(start, tmp_path, frame):
+    run = start(run_dir=tmp_path, stall_after=0.2)
+    for number in st.steps(slow_loader(run.clock, 0.05, range(20)), samples=3):
+        spend(run.clock, "forward", 0.1)
+        if number == 19:
+            run.clock.advance(60)
+            words = "got stuck in train at step 19"  # not on the line that the stack shows
+            eventually(lambda words=words: words in frame(tmp_path))
+            assert " stuck run " in frame(tmp_path)
+    st.shutdown()
+    assert " ended run " in frame(tmp_path) and "train: step 20," in frame(tmp_path)
+
+
+def test_the_slowest_ranks_come_from_their_snapshots(start, tmp_path, frame, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for rank in (2, 1, 0):
+        monkeypatch.setenv("RANK", str(rank))
+        run = start(run_dir=tmp_path, run_id="a")
+        for _ in st.steps(range(9)):
+            spend(run.clock, "forward", 1 + (rank == 1))
+    current_engine()._snapshot()
+    eventually(lambda: "rank 1 2.00 s, rank 0 1.00 s" in frame(tmp_path))
+    assert "Rank 1 on" in frame(tmp_path)
+
+
+def test_thousands_of_ranks_take_turns_at_the_disk(start, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4096"), monkeypatch.setenv("RANK", "1024")
+    start()
+    assert [current_engine()._snapshot_every_s(age_s) for age_s in (0, 64)] == [64, 256]
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "words"),
+    [
+        (None, "", "ended"),
+        ("progress.json", '{"attempt": {', "half written"),
+        ("summary.json", "", "summary.json"),
+    ],
+)
+def test_an_old_or_half_written_folder(tmp_path, frame, file, text, words):
+    folder = shutil.copytree(ROOT / "tests/project/format-1", tmp_path / "run")
+    if file:
+        (folder / file).write_text(text)
+    assert words in frame(folder) and "there is no folder" in frame(tmp_path / "missing")
