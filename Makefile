@@ -6,7 +6,7 @@ CACHE = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/otel-steptime
 
 export UV_SYSTEM_CERTS = 1
 
-.PHONY: help demo test test-servers test-standin test-gpu test-install test-lowest soak lint bench jaeger demo-jaeger
+.PHONY: help demo test test-servers test-standin test-gpu test-install test-lowest soak lint bench trial jaeger demo-jaeger
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -57,8 +57,11 @@ lint: $(STAMP) ## run ruff and mypy
 
 bench: $(STAMP) ## measure our cost beside the peers'
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(CACHE)/peers -r benchmarks/peers.txt
-	@for name in sections job instrument scale; do \
+	@for name in sections job instrument tiny loader scale; do \
 	  PYTHONPATH=$(CACHE)/peers $(BIN)/python -W ignore benchmarks/$$name.py || exit; echo; done
+
+trial: $(STAMP) ## plant faults in real jobs, and see whether the findings name them
+	$(BIN)/python -W ignore benchmarks/trial.py
 
 jaeger: ## start Jaeger, and print its address
 	@$(PYTHON) deploy/start_jaeger.py

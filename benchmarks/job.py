@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import released
+from turns import serve, spread, take_turns
 
 RECEIVER = """
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -24,11 +25,11 @@ server = HTTPServer(("127.0.0.1", 0), Handler)
 print(server.server_port, flush=True)
 server.serve_forever()
 """
-STEPS, SETTLED, WORK_S, ROUNDS = 2100, 600, 0.002, 3
+TURNS, STEPS_A_TURN, SETTLED, WORK_S, ROUNDS = 84, 25, 24, 0.002, 3
 
 
 def pace(contender, endpoint):
-    """CPU time beyond the work's own, over the work's: in all, and once the export has settled."""
+    """Serves turns of steps that spin for 10 ms. The spinning itself does not count."""
     import torch
     from bare import Bare
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -42,7 +43,8 @@ def pace(contender, endpoint):
     if contender.endswith("events"):
         torch.empty(1, device="cuda")
     if contender.startswith(("ours", "released")):
-        st.setup(endpoint=endpoint, print_summary=False)
+        more = {"metrics": True} if contender.endswith("metrics") else {}
+        st.setup(endpoint=endpoint, print_summary=False, **more)
         step, section, finish = st.step, st.section, st.shutdown
     elif contender == "bare":
         step = section = Bare
@@ -52,22 +54,25 @@ def pace(contender, endpoint):
         step = section = provider.get_tracer("bench").start_as_current_span
         finish = provider.shutdown
     gc.collect()  # the full collection that the imports have made due is not a cost of a step
-    worked, began = 0.0, time.process_time()
-    for number in range(STEPS):
-        if number == SETTLED:
-            worked_early, settled = worked, time.process_time()
-        with step("train"):
-            for name in "abcde":
-                with section(name):
-                    start, until = time.thread_time(), time.perf_counter() + WORK_S
-                    while time.perf_counter() < until:
-                        pass
-                    worked += time.thread_time() - start
-    later = (time.process_time() - settled) / (worked - worked_early) - 1
-    finish()
+    turns = iter(range(TURNS))
+
+    def turn():
+        worked = 0.0
+        for _ in range(STEPS_A_TURN):
+            with step("train"):
+                for name in "abcde":
+                    with section(name):
+                        start, until = time.thread_time(), time.perf_counter() + WORK_S
+                        while time.perf_counter() < until:
+                            pass
+                        worked += time.thread_time() - start
+        if next(turns) == TURNS - 1:
+            finish()
+        return worked
+
+    serve(turn)
     timing = st.summary().to_dict()["run"]["timing"]
     assert (timing == "events") == contender.endswith("events")
-    return (time.process_time() - began) / worked - 1, later
 
 
 def memory(endpoint):
@@ -116,28 +121,29 @@ def show_exits():
 
 
 def show_paces(endpoint):
-    names = ["none", "bare", "SDK", "released", "ours"]
+    names = ["none", "bare", "SDK", "released", "ours", "ours, metrics"]
     if in_child("-c", "import torch; print(int(torch.cuda.is_available()))"):
         names += ["released, events", "ours, events"]
     else:
         print("events mode: not measured, since there is no CUDA device")
     with released.environment() as old:
-        rounds = [
-            {
-                name: in_child(__file__, "pace", name, endpoint, env=old if "rel" in name else None)
-                for name in names
-            }
-            for _ in range(ROUNDS)
-        ]
-    for index, part in enumerate(("whole run", f"after step {SETTLED}")):
-        medians = {}
-        for name in names[1:]:
-            costs = sorted(each[name][index] - each["none"][index] for each in rounds)
-            medians[name] = statistics.median(costs)
-            print(f"10 ms steps of five sections, {name}, {part}:", *(f"{c:+.2%}" for c in costs))
-        for pair in (("ours", "SDK"), ("ours", "released"), ("ours, events", "released, events")):
-            if pair[0] in medians:
-                print(f"  {pair[0]} / {pair[1]}: {medians[pair[0]] / medians[pair[1]]:.2f}")
+        contenders = {
+            name: ([__file__, "pace", name, endpoint], old if "rel" in name else None)
+            for name in names
+        }
+        rounds = [take_turns(contenders, TURNS) for _ in range(ROUNDS)]
+    for part, first in (("whole run", 0), (f"after step {SETTLED * STEPS_A_TURN}", SETTLED)):
+        work_s = (TURNS - first) * STEPS_A_TURN * 5 * WORK_S
+        costs = {
+            name: [(sum(r[name][first:]) - sum(r["none"][first:])) / work_s for r in rounds]
+            for name in names[1:]
+        }
+        for name, each in costs.items():
+            print(f"10 ms steps of five sections, {name}, {part}: {spread(each, '{:+.2%}')}")
+        for a, b in (("ours", "SDK"), ("ours", "released"), ("ours, events", "released, events")):
+            if a in costs:
+                ratios = [x / y for x, y in zip(costs[a], costs[b], strict=True)]
+                print(f"  {a} / {b}: {spread(ratios, '{:.2f}')}")
 
 
 def main():
@@ -162,6 +168,6 @@ def main():
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        print(json.dumps({"pace": pace, "memory": memory}[sys.argv[1]](*sys.argv[2:])))
+        {"pace": pace, "memory": lambda target: print(memory(target))}[sys.argv[1]](*sys.argv[2:])
     else:
         main()

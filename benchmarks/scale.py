@@ -67,9 +67,10 @@ def main():
         short, long = Path(scratch, "short"), Path(scratch, "long")
         spans = record(short, 100).spans
         print(f"one span on the wire: {encode_spans(spans).ByteSize() / len(spans):.0f} bytes")
+        os.environ.update(RANK="1", WORLD_SIZE="2")  # only a rank saves its sample of steps
         record(long, 10_000, exporter=None, trace_every=10**9)
         for ranks in (1024, 4096):
-            measure(f"{ranks:,} ranks", __file__, long / "rank-0.totals.json", ranks)
+            measure(f"{ranks:,} ranks", __file__, long / "rank-1.totals.json", ranks)
         for count in (250_000, 1_000_000):
             measure(f"{count:,} spans", "-m", "otel_steptime", "report", spans_file(short, count))
 

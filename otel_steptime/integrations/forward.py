@@ -6,6 +6,7 @@ import functools
 import sys
 import traceback
 import weakref
+from collections.abc import Callable
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ class ModuleCalls:
         self.sizes = CallSizes()
         self.light: LightWatch | None = None  # once we have backed off
         self.learner: Any = None  # a parameter of the latest model that ran with gradients
+        self.time_copies: Callable[[bool], object] = bool
         self._phases = phases
         self._table: dict[int, Any] = {}  # of PyTorch's global hooks
         self._hook: tuple[int, Any] = (0, None)
@@ -184,11 +186,14 @@ class ModuleCalls:
                 self.pause()
                 self.light = LightWatch(self._phases, models)
                 recorder.untimed.add("forward")
+                if not torch_state.cuda_initialized():  # each `.to("cpu")` would only cost
+                    self.time_copies(False)
         return self.sizes.take()
 
     def time_again(self) -> None:
         light, self.light = self.light, None
         if light is not None:
             light.remove()
+            self.time_copies(True)
             if self._phases.busy is None:
                 self.resume()

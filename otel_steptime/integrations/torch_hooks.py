@@ -19,7 +19,7 @@ from otel_steptime.diagnostics import guard, hide_our_frame
 from otel_steptime.integrations.batches import Loaders
 from otel_steptime.integrations.closures import with_closure_wrapped
 from otel_steptime.interrupts import pass_on_interrupt
-from otel_steptime.patches import InstanceOnly
+from otel_steptime.patches import InstanceOnly, Patches
 from otel_steptime.process import process
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.remarks import Remark
@@ -48,8 +48,18 @@ class TorchHooks:
         # Compiled code breaks its graph at these two in any case.
         patches.wrap(torch.autograd, "backward", lambda f: eager(self._backward(f)))
         patches.wrap(torch.amp.GradScaler, "step", lambda f: eager(self._scaler_step(f)))
-        for method in ("to", "cuda"):
-            patches.wrap(torch.Tensor, method, functools.partial(self._copying, method == "cuda"))
+        copies = Patches()
+
+        def time_copies(on: bool) -> None:
+            copies.undo()
+            for method in ("to", "cuda") if on else ():
+                copies.wrap(
+                    torch.Tensor, method, functools.partial(self._copying, method == "cuda")
+                )
+
+        time_copies(True)
+        phases.calls.time_copies = time_copies
+        patches.on_undo(copies.undo)
         patches.wrap(torch.export, "export", self._unwatched)
 
         hooks = importlib.import_module("torch.optim.optimizer")

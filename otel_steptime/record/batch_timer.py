@@ -22,7 +22,7 @@ from otel_steptime.torch_state import compiling
 _COMPOSES = (("torchvision.transforms", "__call__"), ("torchvision.transforms.v2", "forward"))
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType)
 _MAX_PARTS = 64
-_CALL_COST_NS, _COST_SHARE = 2000, 0.01  # of timing one transform, and the most that all may take
+_CALL_COST_NS, _COST_SHARE = 15_000, 0.01  # of timing one transform, and the most that all may take
 ITEMS, COLLATE = ("__getitem__",), ("collate",)
 
 
@@ -71,7 +71,7 @@ class BatchTimer:
             time_ns, detailed = self._clock() - start_ns, self._batches_to_skip < 0
             if detailed and time_ns:
                 cost_share = self._calls * _CALL_COST_NS / time_ns
-                self._batches_to_skip = min(int(cost_share / _COST_SHARE), 20)
+                self._batches_to_skip = min(int(cost_share / _COST_SHARE), 63)
             grown = map(operator.sub, self._readings(), readings)
             parts = self._parts if detailed else {}
             return deliver(batch, MadeBatch(self._worker, began_ns, time_ns, parts, *grown))

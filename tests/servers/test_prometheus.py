@@ -18,7 +18,7 @@ JOB = """
     from otel_steptime.record.system import SystemProbe
     # Only a GPU has a peak of memory, so this probe reports one.
     SystemProbe.names, SystemProbe.read = ("peak_memory_bytes",), lambda self: [1 << 30]
-    st.setup("job", metrics=True, peak_flops=1e12, trace_every=1000, run_dir="run")
+    st.setup("job", device="cpu", metrics=True, peak_flops=1e12, trace_every=1000, run_dir="run")
     reader = threading.Thread(target=sys.stdin.read)
     reader.start()
     model = torch.nn.Linear(2, 1)
