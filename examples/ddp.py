@@ -1,4 +1,4 @@
-"""Data-parallel training, with one rank made slow on request.
+"""Data-parallel training, with one rank made slow or stuck on request.
 
 torchrun --nproc-per-node 4 examples/ddp.py --slow-rank 1
 """
@@ -15,6 +15,7 @@ import otel_steptime as st
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--slow-rank", type=int, help="this rank's forward takes 50 ms longer")
+parser.add_argument("--stuck-rank", type=int, help="this rank hangs for 12 s in step 30")
 args = parser.parse_args()
 
 device = f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu"
@@ -24,11 +25,14 @@ model = nn.parallel.DistributedDataParallel(layers.to(device))
 optimizer = torch.optim.AdamW(model.parameters())
 
 st.setup("ddp")
-for batch in st.steps(torch.randn(64, 256, device=device) for _ in range(50)):
+for step in st.steps(range(50), samples=64):
     with st.section("forward"):
+        batch = torch.randn(64, 256, device=device)
         loss = (model(batch) - batch).square().mean()
         if dist.get_rank() == args.slow_rank:
             time.sleep(0.05)
+        if dist.get_rank() == args.stuck_rank and step == 30:
+            time.sleep(12)
     with st.section("backward"):
         loss.backward()
     with st.section("optimizer"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from otel_steptime.diagnostics import has_room, ignoring
-from otel_steptime.report import tables
+from otel_steptime.report import sentences
 from otel_steptime.stats.model import Summary
 
 _PIECE = 1000  # characters: a pipe that has room at all has it for these
@@ -29,7 +29,7 @@ def print_summary(summary: Summary, *, full: bool) -> None:
         if has_room(sys.stdout):
             sys.stdout.flush()  # so that the job's last lines come first in a shared log
     if not summary.sections:
-        print_text(tables.nothing_recorded(summary), wait=True)
+        print_text(sentences.nothing_recorded(summary), wait=True)
         return
     from otel_steptime.report import text
 

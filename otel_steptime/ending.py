@@ -13,7 +13,8 @@ from otel_steptime.diagnostics import guard
 from otel_steptime.imports import own_imports
 from otel_steptime.process import process
 from otel_steptime.ranks.group import Group
-from otel_steptime.report import tables
+from otel_steptime.report import sentences
+from otel_steptime.report.layout import printable
 from otel_steptime.settings import Settings
 from otel_steptime.sinks.folder import RunFolder
 from otel_steptime.sinks.spans import SpanSink
@@ -97,6 +98,6 @@ class Ending:
         if self.settings.ui_url and summary.export and summary.export.sent:
             since_us = self.began_ns // 1000 - _LINK_MARGIN_US
             until_us = since_us + int(summary.run.wall_s * 1e6) + 2 * _LINK_MARGIN_US
-            lines += tables.jaeger_links(summary, self.settings.ui_url, since_us, until_us)
-        lines.append(tables.traces_line(summary) or "")
-        console.print_text("\n".join(map(tables.printable, lines)), wait=True)
+            lines += sentences.jaeger_links(summary, self.settings.ui_url, since_us, until_us)
+        lines.append(sentences.traces_line(summary) or "")
+        console.print_text("\n".join(map(printable, lines)), wait=True)

@@ -25,14 +25,13 @@ from otel_steptime.overhead import Overhead
 from otel_steptime.process import process
 from otel_steptime.ranks import launch
 from otel_steptime.ranks.group import Group
-from otel_steptime.ranks.hang import HangReport
 from otel_steptime.ranks.waits import Waits
 from otel_steptime.record import system
 from otel_steptime.record.collector import CollectorProbe, collect_if_nearly_due
 from otel_steptime.record.compiles import CompileProbe
 from otel_steptime.record.recorder import Probe, Recorder
 from otel_steptime.record.tape import Block
-from otel_steptime.report import tables
+from otel_steptime.report.layout import printable
 from otel_steptime.settings import Settings
 from otel_steptime.sinks import otlp
 from otel_steptime.sinks.debug_log import DebugLog
@@ -43,19 +42,18 @@ from otel_steptime.sinks.outbox import Outbox
 from otel_steptime.sinks.progress import Progress, StepInfo
 from otel_steptime.sinks.recent import RecentSteps
 from otel_steptime.sinks.spans import SpanSink
+from otel_steptime.snapshots import Snapshots
 from otel_steptime.stats.model import Summary
 from otel_steptime.stats.processor import SummaryProcessor, summarize
-from otel_steptime.stats.totals import Identity, RunProgress, Totals, main_loop
+from otel_steptime.stats.totals import Identity, Totals, main_loop
 
 _INTERRUPTED = "A signal handler raised while we were counting, so a few steps are left out."
 _DEVICE_WAIT_S = 5.0
 _TICK_S = 1.0
-_SNAPSHOT_S = 15.0
-_PROGRESS_S = 1.9  # every second tick
-_WRITES_A_SECOND = 16  # by all ranks together
-_FIRST_WRITE_S = 10.0
-_CATCH_UP_AT = (198, 190, 100)  # of those, counted down
-_EAGER_SEARCHES = 200  # steps that each look for a process group; after them, one a second does
+# A script may set up its process group after the timer. So each of the first steps looks for one,
+# and after those one step a second does.
+_SEARCHING_STEPS = 200
+_REJOIN_AT = (2, 10, 100)  # steps at which a rank checks that it joined torchrun's latest attempt
 
 
 class Engine:
@@ -71,11 +69,12 @@ class Engine:
         service = describe(settings.service_name or _service_of(settings))
         self._group = Group(service, settings.run_id, alone=alone)
 
+        # What records, on the job's thread.
         clock = settings.clock or time.perf_counter_ns
         devices = self._devices = Devices(settings, clock)
         self._compiles = CompileProbe(clock)
-        probes: list[Probe] = [CollectorProbe(clock), self._compiles]
         self._mfu = Mfu(settings, devices.name)
+        probes: list[Probe] = [CollectorProbe(clock), self._compiles]
         probes += filter(None, [devices.memory, self._mfu.counter])
         if system.AVAILABLE and settings.clock is None:
             probes.append(system.SystemProbe())
@@ -83,6 +82,9 @@ class Engine:
         recorder = self.recorder = Recorder(clock, devices.timer, probes, nvtx=settings.nvtx)
         if devices.syncs:
             recorder.step_watchers.append(devices.syncs.before_step)
+        self._mfu.attach(recorder, self._counts_flops_uncompiled)
+
+        # What takes the finished steps.
         self.spans = SpanSink(
             self.identity, settings.trace_every, settings.trace_ranks, recorder.epoch_ns
         )
@@ -90,38 +92,38 @@ class Engine:
         self.processor = SummaryProcessor(settings.warmup_steps)
         self.processor.receipts = self.spans.receipt
         self.progress, self.hooks = Progress(settings.log_every), Hooks(settings.hooks)
-        log = DebugLog()
+        log, recent = DebugLog(), RecentSteps()
         self._stall = (
             stall.StallWatch(recorder, settings.stall_after) if settings.stall_after else None
         )
-        self._hang = HangReport(self._group)
-        sinks: list[Sink] = [self.spans, self.processor, self.progress, log]
-        self._recent = RecentSteps()
-        sinks += filter(None, [self._stall, self._recent if self.folder else None])
         self._live = Live(settings, lambda: self.identity, self.folder, self._mfu.peak)
-        sinks += self._live.sinks
+        sinks: list[Sink] = [self.spans, self.processor, self.progress, log]
+        sinks += filter(None, [self._stall, recent if self.folder else None, *self._live.sinks])
         if self.hooks.hooks:
             sinks.append(self.hooks)
             recorder.on_fetch = self.hooks.call
+
+        # The fold, between the two.
         self._fold = Fold(sinks, settings.warmup_steps, [n for p in probes for n in p.names])
         self._fold.flop_table = self._mfu.counter.table if self._mfu.counter else None
-        self._mfu.attach(recorder, self._counts_flops_uncompiled)
-        self._attempts = Attempts(settings, recorder, self._group, self.processor.ledger)
         self.reader = TapeReader(recorder, self._fold)
         recorder.flush, recorder.upkeep = self.reader.flush, self._upkeep
         recorder.span_context = self._span_context
         recorder.flush_each_step = bool(self.hooks.hooks or settings.log_every or log.wanted)
 
+        self._attempts = Attempts(settings, recorder, self._group, self.processor.ledger)
+        self.snapshots = Snapshots(
+            self.folder, self._group, self._attempts, self.reader, recent, self._totals
+        )
         self._waits = Waits()
         self._overhead = Overhead(recorder, self.reader)
         self._began_ns = clock()
         self._next_second = 0.0
-        self._eager_searches = _EAGER_SEARCHES
+        self._searches = 0
         self._end_lock = threading.RLock()
         self._stopped = threading.Event()
         self._ender: threading.Thread | None = None
         self._ending: Ending | None = None
-        self._began = time.monotonic()
 
     @property
     def identity(self) -> Identity:
@@ -151,10 +153,7 @@ class Engine:
         for probe in self.recorder.probes:
             probe.start()
         self._take_identity()
-        self._snapshot()
-        self._save_progress()
-        if self.folder:
-            self.folder.writer.flush(_FIRST_WRITE_S)
+        self.snapshots.save_first()
         if self.spans.outboxes or self._stall or self._live.sinks:
             OwnThread("watch", self._watch, hurried=self._stopped).start()
         collect_if_nearly_due()
@@ -162,15 +161,14 @@ class Engine:
 
     def _upkeep(self) -> None:
         """What has to be done on the job's own thread."""
-        if self._eager_searches == _EAGER_SEARCHES and not self.stopped:  # before the first step
+        if not self._searches and not self.stopped:  # before the first step
             collect_if_nearly_due()
         due = (now := time.monotonic()) >= self._next_second
-        if due or self._eager_searches:
-            self._eager_searches = max(0, self._eager_searches - 1)
-            self.recorder.upkeep_each_step = bool(
-                self._eager_searches or self.recorder.flush_each_step
-            )
-            self._search_for_ranks(again=self._eager_searches in _CATCH_UP_AT)
+        if due or self._searches < _SEARCHING_STEPS:
+            self._searches += 1
+            still_searching = self._searches < _SEARCHING_STEPS
+            self.recorder.upkeep_each_step = still_searching or self.recorder.flush_each_step
+            self._search_for_ranks(again=self._searches in _REJOIN_AT)
             if not self.stopped:
                 self._compiles.start()
         if due:
@@ -185,7 +183,7 @@ class Engine:
             while self.progress.lines:
                 line = self.progress.lines.popleft()
                 if self.identity.rank == 0:
-                    console.print_text(tables.printable(line))
+                    console.print_text(printable(line))
 
     def _counts_flops_uncompiled(self) -> bool:
         self.reader.flush()
@@ -201,7 +199,7 @@ class Engine:
         process.rank = identity.rank if identity.world_size > 1 else None
         if identity.world_size > 1 and not self.stopped:
             self._waits.install()
-        self._claim_folder()
+        self.snapshots.claim_folder()
 
     def _span_context(self, block: Block | None) -> SpanContext:
         if self.recorder.inferring is not None and (block is None or block.step is None):
@@ -215,17 +213,11 @@ class Engine:
         root = next((each for each in reversed(lineage) if each.is_step), lineage[0])
         return self.spans.span_context(block, root)
 
-    def _claim_folder(self, *, now: bool = False) -> None:
-        if self.folder and (now or self._group.id_is_final):
-            with guard("writing the run folder"):
-                if self.folder.claim(self.identity) and self.identity.rank == 0:
-                    self._attempts.find_earlier(self.folder.top)
-
     def _watch(self) -> None:
         """What must go on while the job's own thread is busy, or stuck."""
         limit_s = self.settings.stall_after
         tick_s = min(_TICK_S, limit_s / 4) if isinstance(limit_s, float) else _TICK_S
-        saved, progress_saved, flushes = self._began, self._began, 0
+        flushes = 0
         while not self._stopped.wait(tick_s):
             with guard("the background watch"):
                 if flushes == self.reader.flushes:  # the job has made none meanwhile
@@ -236,37 +228,13 @@ class Engine:
                         console.print_text(text)
                         with self.reader.settled():
                             self.spans.send_notice(span)
-                now = time.monotonic()
-                news = self._stall and self._hang.has_news(self._stall.stall)
-                if news or now - saved >= self._snapshot_every_s(saved - self._began):
-                    saved = now
-                    self._claim_folder(now=now - self._began > _SNAPSHOT_S)
-                    self._snapshot()
-                if now - progress_saved >= min(_PROGRESS_S, (now - self._began) / 60):
-                    progress_saved = now
-                    self._save_progress()
-
-    def _snapshot_every_s(self, age_s: float) -> float:
-        """Often at first, for a job that is killed young. Many ranks take turns at the disk."""
-        rank, ranks = self.identity.rank, self.identity.world_size
-        turn_s = ranks / _WRITES_A_SECOND if rank else 0
-        return max(min(_SNAPSHOT_S, age_s), turn_s * (1 if age_s else rank / ranks))
+                self.snapshots.save_if_due(
+                    self._state(), self._stall.stall if self._stall else None
+                )
 
     def _running(self) -> list[stall.Lineage]:
         with self.reader.settled():
             return stall.running(self.recorder, self.reader.placer)
-
-    def _snapshot(self) -> None:
-        folder = self.folder and self.folder.path
-        if folder or self._hang.active:
-            with guard("writing the run folder"):
-                with self.reader.settled():
-                    totals = self._totals()
-                merged = self._hang.share(totals, folder or None)
-                if self.folder and self.identity.rank:
-                    self.folder.save(totals, None)
-                elif self.folder:
-                    self.folder.save(totals, lambda: merged or summarize(totals))
 
     def _totals(self, *, finished: bool = False) -> Totals:
         recorder = self.recorder
@@ -293,14 +261,6 @@ class Engine:
             return "killed"
         crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
         return "failed" if crashed or self.processor.ledger.broke_off else "ended"
-
-    def _save_progress(self, *, finished: bool = False) -> None:
-        if self.folder and self.identity.rank == 0:
-            with guard("writing the run folder"), self.reader.settled():
-                attempt = self._attempts.current(self._state(finished=finished))
-                self.folder.save_progress(
-                    RunProgress(attempt, self._recent.figures()), final=finished
-                )
 
     def summary(self) -> Summary:
         if self._ending:
@@ -342,7 +302,7 @@ class Engine:
 
     def _end(self, deadline: Callable[[], float]) -> None:
         self._search_for_ranks(again=True)
-        self._claim_folder(now=True)
+        self.snapshots.claim_folder(now=True)
         self.recorder.end_open_sections()
         wait_s = min(_DEVICE_WAIT_S, (deadline() - time.monotonic()) / 4)
         with self.reader.settled(max(0.0, wait_s), final=True):
@@ -350,7 +310,7 @@ class Engine:
             began_ns = self._began_ns + self.recorder.epoch_ns
             parts = self.settings, self._group, self.folder, self.spans
             self._ending = ending = Ending(*parts, totals, summarize(totals), began_ns)
-        self._save_progress(finished=True)
+        self.snapshots.save_progress(self._state(finished=True), final=True)
         self._upkeep()
         self._live.hurry()
         ending.carry_out(self.processor.calls, deadline)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import sys
+from dataclasses import Field
 from pathlib import Path
 
 from otel_steptime.cli.json_stream import InputError, tell
 from otel_steptime.imports import own_imports
 from otel_steptime.otel_variables import only_supported
-from otel_steptime.settings import PLAIN
+from otel_steptime.settings import FLAG_WORDS, PLAIN
 
 _EPILOG = """\
 examples:
@@ -60,8 +62,8 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", "time an unmodified PyTorch script", "--run-dir runs/a train.py --lr 0.1")
     for field in PLAIN:
         default = "" if field.default is None else f" ({str(field.default).lower()})"
-        flag = f"--{field.name.replace('_', '-')}"
-        run.add_argument(flag, metavar="VALUE", help=field.metadata["flag_help"] + default)
+        value = "[true|false]" if isinstance(field.default, bool) else "VALUE"
+        run.add_argument(_flag(field), metavar=value, help=field.metadata["flag_help"] + default)
     run.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module, as in python -m"
     )
@@ -101,9 +103,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _with_values(argv: list[str]) -> list[str]:
+    """Reads `run --count-flops train.py` as `run --count-flops true train.py`."""
+    switches = {_flag(field) for field in PLAIN if isinstance(field.default, bool)}
+    argv, at = list(argv), 1
+    while argv[:1] == ["run"] and at < len(argv) and re.match(r"--\w", argv[at]):
+        value = "".join(argv[at + 1 : at + 2]).lower()
+        if argv[at] in switches and value not in (*FLAG_WORDS, "full"):
+            argv.insert(at + 1, "true")
+        at += 1 if "=" in argv[at] else 2
+    return argv
+
+
+def _flag(field: Field[object]) -> str:
+    return f"--{field.name.replace('_', '-')}"
+
+
 def main(argv: list[str] | None = None) -> int:
     with own_imports():  # argparse imports as it goes
-        args = _parser().parse_args(argv)
+        args = _parser().parse_args(_with_values(sys.argv[1:] if argv is None else argv))
     if args.command == "run":
         with own_imports():
             from otel_steptime.cli.script import run

@@ -8,7 +8,8 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from otel_steptime.report.tables import Line, Panel, Table, what_it_was
+from otel_steptime.report.layout import Line, Panel, Table
+from otel_steptime.report.sentences import what_it_was
 from otel_steptime.stats.model import HistoryPoint, Loop, Summary
 from otel_steptime.stats.units import UNKNOWN, duration, rate
 

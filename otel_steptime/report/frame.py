@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
-from otel_steptime.report import tables, text
-from otel_steptime.report.tables import Line, Panel, Table
+from otel_steptime.report import sentences, text
+from otel_steptime.report.layout import Line, Panel, Table
 from otel_steptime.stats.model import Finding, Summary
 from otel_steptime.stats.totals import Recent
 from otel_steptime.stats.units import clock_time, duration, percent, rate
@@ -43,7 +43,7 @@ def render(frame: Frame, style: text.Style) -> str:
 def _pace(frame: Frame, style: text.Style) -> Iterator[str]:
     recent = frame.recent
     if recent is None:
-        yield from tables.answer(frame.summary)[:-1] or ["No step has ended yet."]
+        yield from sentences.answer(frame.summary)[:-1] or ["No step has ended yet."]
         return
     place = f"{recent.loop}: step {recent.step:,}"
     if recent.last_step is not None and recent.last_step >= recent.step:
@@ -79,6 +79,6 @@ def _panels(frame: Frame) -> Iterator[Panel]:
         seen = f", of {len(work):,} ranks read" * (len(work) < frame.summary.run.world_size)
         note = f"{words}; the median is {duration(median(work.values()))}."
         yield Panel("Slowest ranks", f"work in a step{seen}", notes=[note])
-    large = [each for each in frame.findings if tables.matters(each)][:3]
-    notes = [tables.finding_text(each) for each in large] or ["Nothing stands out."]
+    large = [each for each in frame.findings if sentences.matters(each)][:3]
+    notes = [sentences.finding_text(each) for each in large] or ["Nothing stands out."]
     yield Panel("Findings", "so far" * (frame.state != "ended"), notes=notes)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from otel_steptime.report import charts, tables
+from otel_steptime.report import charts, sentences, tables
+from otel_steptime.report.layout import printable
 from otel_steptime.stats.model import Summary
 from otel_steptime.stats.units import duration, percent, rate
 
@@ -16,10 +17,11 @@ def render(summary: Summary) -> str:
         undefined=StrictUndefined,
         trim_blocks=True,
     )
-    pages.filters.update(duration=duration, percent=percent, rate=rate, printable=tables.printable)
+    pages.filters.update(duration=duration, percent=percent, rate=rate, printable=printable)
     return pages.get_template("report.html").render(
         summary=summary,
         main=summary.loops.get(summary.run.main_loop or ""),
+        sentences=sentences,
         tables=tables,
         charts=charts,
         colour=charts.Palette(),

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 
-from otel_steptime.report import tables
+from otel_steptime.report import sentences, tables
+from otel_steptime.report.layout import Table, printable
 from otel_steptime.stats.model import Summary
 
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
@@ -12,17 +13,17 @@ _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 
 def _text(words: str) -> str:
     special = r"[\\`*\[\]|~$<>&]|(?<![^\W_])_|_(?![^\W_])"
-    return re.sub(special, lambda m: _ENTITIES.get(m[0], "\\" + m[0]), tables.printable(words))
+    return re.sub(special, lambda m: _ENTITIES.get(m[0], "\\" + m[0]), printable(words))
 
 
 def render(summary: Summary) -> str:
     if not summary.sections:
-        return _text(tables.nothing_recorded(summary))
-    name, facts = tables.headline(summary)
-    parts = [f"# {_text(name)}", _text(facts), *map(_text, tables.answer(summary)[:-1])]
+        return _text(sentences.nothing_recorded(summary))
+    name, facts = sentences.headline(summary)
+    parts = [f"# {_text(name)}", _text(facts), *map(_text, sentences.answer(summary)[:-1])]
     if summary.findings:
         items = (
-            f"- **{_text(each.kind)}**: {_text(tables.finding_text(each))}"
+            f"- **{_text(each.kind)}**: {_text(sentences.finding_text(each))}"
             for each in summary.findings
         )
         parts += ["## Findings", "\n".join(items)]
@@ -31,11 +32,11 @@ def render(summary: Summary) -> str:
             parts += [f"## {_text(panel.title)}", _text(panel.subtitle)]
         parts += map(_table, panel.tables)
         parts += map(_text, panel.notes)
-    parts += map(_text, filter(None, [tables.traces_line(summary)]))
+    parts += map(_text, filter(None, [sentences.traces_line(summary)]))
     return "\n\n".join(parts)
 
 
-def _table(table: tables.Table) -> str:
+def _table(table: Table) -> str:
     rows = [
         list(table.columns),
         ["---" if index < table.labels else "--:" for index in range(len(table.columns))],

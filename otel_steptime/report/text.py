@@ -12,7 +12,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from otel_steptime.report import tables
+from otel_steptime.report import sentences, tables
+from otel_steptime.report.layout import Line, Panel, Table, printable
 from otel_steptime.stats.model import Summary
 
 _job_random_state = random.getstate()  # rich draws from the global `random` when it is imported
@@ -20,7 +21,7 @@ try:
     from rich.cells import cell_len
     from rich.console import Console, RenderableType
     from rich.padding import Padding
-    from rich.table import Table
+    from rich.table import Table as Grid
     from rich.text import Text
 finally:
     random.setstate(_job_random_state)
@@ -58,7 +59,7 @@ class Style:
         )
 
     def text(self, words: str, style: str = "") -> Text:
-        words = tables.printable(words if self.drawing else words.replace(" µs", " us"))
+        words = printable(words if self.drawing else words.replace(" µs", " us"))
         return Text(words.encode(self.encoding, "backslashreplace").decode(self.encoding), style)
 
 
@@ -66,24 +67,24 @@ def render(
     summary: Summary, style: Style = Style(), *, traces: bool = True, full: bool = False
 ) -> str:
     if not summary.sections:
-        return tables.nothing_recorded(summary)
-    name, facts = tables.headline(summary)
+        return sentences.nothing_recorded(summary)
+    name, facts = sentences.headline(summary)
     title = Text.assemble(("steptime ", "bold cyan"), style.text(name, "bold"), "  ")
     parts: list[RenderableType] = [title + style.text(facts, "dim")]
-    *pace, advice = tables.answer(summary)
+    *pace, advice = sentences.answer(summary)
     parts += [style.text(line, "bold") for line in pace]
     parts.append(style.text(advice, "green" if advice.startswith("Nothing") else "yellow"))
     parts += layout(tables.panels(summary, full=full), style)
-    if others := tables.other_findings(summary, full=full):
+    if others := sentences.other_findings(summary, full=full):
         parts += ["", Text("Other findings", "bold")]
-        findings = Table.grid(padding=(0, 2))
+        findings = Grid.grid(padding=(0, 2))
         findings.add_column(no_wrap=True)
         findings.add_column(overflow="fold")
         for kind, words in others:
             findings.add_row(style.text(kind, "bold yellow"), style.text(words))
         parts.append(Padding(findings, (0, 0, 0, 2), expand=False))
     body = show(parts, style)
-    line = tables.traces_line(summary) if traces else None
+    line = sentences.traces_line(summary) if traces else None
     return f"{body}\n\n{style.text(line).plain}" if line else body
 
 
@@ -105,7 +106,7 @@ def show(parts: Iterable[RenderableType], style: Style) -> str:
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def layout(panels: Iterable[tables.Panel], style: Style) -> Iterator[RenderableType]:
+def layout(panels: Iterable[Panel], style: Style) -> Iterator[RenderableType]:
     for panel in panels:
         yield ""
         if panel.title:
@@ -120,7 +121,7 @@ def layout(panels: Iterable[tables.Panel], style: Style) -> Iterator[RenderableT
             yield Padding(style.text(note), (0, 0, 0, 2 if panel.title else 0), expand=False)
 
 
-def _table(table: tables.Table, style: Style) -> Table:
+def _table(table: Table, style: Style) -> Grid:
     rows = [
         [style.text(cell, "dim" if line.minor else "") for cell in line.cells]
         for line in table.lines
@@ -139,7 +140,7 @@ def _table(table: tables.Table, style: Style) -> Table:
         widths[widest] = max(4, widths[widest] - 1)
     bar = min(spare - 2, _MAX_BAR) if style.drawing else 0
 
-    grid = Table.grid(padding=(0, 2))
+    grid = Grid.grid(padding=(0, 2))
     for index, width in enumerate(widths):
         grid.add_column(
             width=width, overflow="fold", justify="left" if index < table.labels else "right"
@@ -161,7 +162,7 @@ def _branches(branches: tuple[bool, ...], style: Style) -> str:
     return above + ("├ " if branches[-1] else "└ ") + deep
 
 
-def _bar(line: tables.Line, width: int) -> Text:
+def _bar(line: Line, width: int) -> Text:
     whole, half = divmod(round(min(line.share or 0, 1) * width * 2), 2)
     category = line.category or "other"
     colour = _COLOURS.get(category) or _MORE_COLOURS[zlib.crc32(category.encode()) % 4]

@@ -54,8 +54,10 @@ class Distribution:
         if other.count:
             self._widen(other.count, other.total, other.min, other.max)
             self.squares += other.squares
-            for index, (count, total) in other.buckets.items():
-                self._fill(index, count, total)
+            own = self.buckets
+            for index, (count, total) in other.buckets.items():  # `_fill`, inlined for many ranks
+                had_count, had_total = own.get(index, (0, 0))
+                own[index] = had_count + count, had_total + total
 
     def _widen(self, count: int, total: int, low: int, high: int) -> None:
         self.min = min(self.min, low) if self.count else low

@@ -52,3 +52,22 @@ def test_a_python_that_never_imports_torch_loads_nothing_of_ours(tmp_path):
 
 def test_a_command_that_does_not_exist(tmp_path):
     assert "no script or command nope" in python(*RUN, "nope", cwd=tmp_path, status=2)[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "printed"),
+    [
+        ("--nvtx", "true None"),
+        ("--nvtx off --count-flops", "off true"),
+        ("--count-flops --warmup-steps=1 --nvtx", "true true"),
+    ],
+)
+def test_a_switch_needs_no_value_and_the_commands_own_flags_are_left_alone(
+    tmp_path, flags, printed
+):
+    code = """
+        import os, sys
+        print(os.getenv("STEPTIME_NVTX"), os.getenv("STEPTIME_COUNT_FLOPS"), *sys.argv[1:])
+    """
+    out, _ = python(*RUN, *flags.split(), script(tmp_path, code), "--nvtx", "x", cwd=tmp_path)
+    assert out == f"{printed} --nvtx x\n"

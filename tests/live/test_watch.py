@@ -69,7 +69,7 @@ def test_the_slowest_ranks_come_from_their_snapshots(start, tmp_path, frame, mon
         run = start(run_dir=tmp_path, run_id="a")
         for _ in st.steps(range(9)):
             spend(run.clock, "forward", 1 + (rank == 1))
-    current_engine()._snapshot()
+    current_engine().snapshots.save_totals()
     eventually(lambda: "rank 1 2.00 s, rank 0 1.00 s" in frame(tmp_path))
     assert "Rank 1 on" in frame(tmp_path)
 
@@ -77,7 +77,7 @@ def test_the_slowest_ranks_come_from_their_snapshots(start, tmp_path, frame, mon
 def test_thousands_of_ranks_take_turns_at_the_disk(start, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4096"), monkeypatch.setenv("RANK", "1024")
     start()
-    assert [current_engine()._snapshot_every_s(age_s) for age_s in (0, 64)] == [64, 256]
+    assert [current_engine().snapshots.interval_s(age_s) for age_s in (0, 64)] == [64, 256]
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_totals_that_lack_a_figure_are_refused_and_not_read_as_zero():
 # Each may import only those before it.
 LAYERS = """imports interrupts process attributes diagnostics patches torch_state record
 fold stats settings otel_variables report console sinks ranks signals
-stall devices flops mfu about attempts live overhead
+stall devices flops mfu about attempts live overhead snapshots
 ending engine run testing integrations cli __main__ __init__"""
 
 

@@ -1,0 +1,186 @@
+"""The report's sentences, as plain text. tables.py has its tables."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from urllib.parse import quote, urlencode, urlsplit
+
+from otel_steptime.report.layout import printable
+from otel_steptime.stats.model import Finding, Loop, Summary
+from otel_steptime.stats.units import duration, percent, plural, rate, size, source_line
+
+_MAX_FINDINGS = 3
+_TIMING = {
+    "events": "CUDA events",
+    "sync": "CUDA sync",
+    "device": "device time",
+    "host": "host clock",
+}
+
+
+def nothing_recorded(summary: Summary) -> str:
+    advice = " ".join(summary.run.notes) or "Use st.steps() or st.section()."
+    return f"steptime: nothing was recorded. {printable(advice)}"
+
+
+def headline(summary: Summary) -> tuple[str, str]:
+    """The run's name, and the facts that follow it on the first line."""
+    run, attempts = summary.run, summary.job.timeline if summary.job else ()
+    shows_startup = bool(attempts) and (run.startup_s or 0) >= 0.05
+    # An attempt's time runs from the start of its process, and `run.wall_s` from the timer's.
+    wall = f"{duration(max(run.wall_s, attempts[-1].wall_s if shows_startup else 0))} wall"
+    if not run.finished and run.snapshot_age_s is None:
+        wall += " so far"
+    elif not run.finished:
+        wall += f" in a snapshot from {duration(round(run.snapshot_age_s or 0))} ago"
+    facts = [wall, f"{duration(run.startup_s)} start-up"] if shows_startup else [wall]
+    facts.append(_TIMING.get(run.timing, run.timing))
+    if run.device and run.timing != "host":
+        facts[-1] += f" on {run.device}"
+    if summary.ranks:
+        facts.append(f"{run.world_size:,} ranks")
+    elif run.world_size > 1:
+        facts.append(f"rank {run.rank} of {run.world_size}")
+    if run.id:
+        facts.append(f"run {run.id}")
+    return run.service or "run", ", ".join(facts)
+
+
+def answer(summary: Summary) -> list[str]:
+    """The report's first lines: how fast the main loop is, and the one thing to do."""
+    name, lines = summary.run.main_loop, []
+    if name is not None:
+        lines.append(f"{name}: {pace(summary.loops[name])}.")
+    first = next((each for each in summary.findings if matters(each)), None)
+    return [*lines, finding_text(first) if first else "Nothing stands out."]
+
+
+def finding_text(finding: Finding) -> str:
+    at_most = "up to " * (finding.kind == "launch_bound")
+    gain = f" A fix would save {at_most}{percent(finding.saves_share)} of the run."
+    return finding.message + gain * bool(finding.saves_share)
+
+
+def other_findings(summary: Summary, *, full: bool) -> list[tuple[str, str]]:
+    """Each as its kind and its text. Unless `full`, the small ones are one line."""
+    large = [each for each in summary.findings if matters(each)]
+    small = [each for each in summary.findings if not matters(each)]
+    shown = large[1:] + small if full else large[1:_MAX_FINDINGS]
+    lines = [(each.kind, finding_text(each)) for each in shown]
+    if more := 0 if full else len(large[_MAX_FINDINGS:]):
+        lines.append(("more", f"{more:,} more are in the full report."))
+    if small and not full:
+        kinds = ", ".join(dict.fromkeys(each.facts.get("cause") or each.kind for each in small))
+        lines.append(("minor", f"{plural(len(small), 'finding')} under 1% of the run: {kinds}."))
+    return lines
+
+
+def matters(finding: Finding) -> bool:
+    return finding.saves_share is None or finding.saves_share >= 0.01
+
+
+def pace(loop: Loop) -> str:
+    steady = {unit: rates.mean for unit, rates in loop.throughput.items()}
+    rates = steady if loop.steady_steps else loop.throughput_with_warmup
+    if not rates.get("steps"):
+        return "no step was completed" if not loop.steady_steps else "its steps took no time"
+    words = [f"{duration(loop.step_s.mean or 1 / (rates['steps'] or 1))} a step"]
+    units = [unit for unit in rates if unit not in ("steps", "flops") and rates[unit] is not None]
+    words += [f"{rate(rates[unit])} {unit}/s" for unit in units[:3] or ["steps"]]
+    words += [f"{percent(loop.mfu)} MFU"] * (loop.mfu is not None)
+    if loop.data_share is not None:
+        words.append(f"{percent(loop.data_share)} waiting for data")
+    if loop.communication_share is not None:
+        words.append(f"{percent(loop.communication_share)} communication")
+    return ", ".join(words) + " (warm-up included)" * (not loop.steady_steps)
+
+
+def what_it_was(summary: Summary) -> dict[str, str]:
+    run = summary.run
+    loader = next((each for each in summary.loaders if each.loop == run.main_loop), None)
+    busy = run.machine_busy_share
+    facts = {
+        "command": run.command,
+        "started": run.started_at
+        and time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(run.started_at)),
+        "host": run.host,
+        "device": run.device_name or run.device,
+        "ranks": run.world_size,
+        **run.versions,
+        "batch size": loader and loader.batch_size,
+        "workers": loader and loader.workers,
+        "other processes": None if busy is None else f"{busy:.0%} of the cores",
+    }
+    return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def category_ratios(summary: Summary) -> str:
+    shares: defaultdict[str, float] = defaultdict(float)
+    for row in summary.categories:
+        shares[row.category] += row.share_of_total or 0
+    largest = sorted(shares, key=shares.__getitem__, reverse=True)[:6]
+    return ", ".join(f"{name} {percent(shares[name])}" for name in largest if shares[name])
+
+
+def notes(summary: Summary) -> Iterator[str]:
+    run = summary.run
+    yield from run.notes
+    if (run.overhead_share or 0) >= 0.01 and run.wall_s >= 0.1:
+        yield f"The timer itself took about {percent(run.overhead_share)} of this run."
+    if run.peak_memory_bytes:
+        device = f" on {run.device} ({run.device_name})" * bool(run.device_name)
+        yield f"Peak memory{device}: {size(run.peak_memory_bytes)} in tensors."
+    if summary.syncs is not None:
+        lines = [f"{source_line(s.file, s.line)} ({s.per_step:g} a step)" for s in summary.syncs]
+        yield f"The host waits for the GPU at: {', '.join(lines) or 'no line'}."
+    if fallbacks := summary.run.host_fallbacks:
+        counts = ", ".join(f"{count:,} ({reason})" for reason, count in fallbacks.items())
+        yield f"Sections timed by the host's clock, not the device's: {counts}."
+    if compiles := summary.compiles:
+        yield (
+            f"torch.compile: {plural(compiles.graphs, 'graph')} with "
+            f"{plural(compiles.operators, 'operator')}, compiled in {duration(compiles.total_s)}."
+        )
+    for choice in summary.choices:
+        yield (
+            f"{choice.name} chose the {choice.decision}: baseline {duration(choice.baseline_s)}, "
+            f"candidate {duration(choice.candidate_s)} a call."
+        )
+
+
+def traces_line(summary: Summary) -> str | None:
+    export = summary.export
+    if export is None:
+        return None
+    if export.destination is None:
+        return "Traces: none sent. Set OTEL_EXPORTER_OTLP_ENDPOINT to see the steps in Jaeger."
+    traced = export.sent + export.dropped + export.pending
+    share = percent(traced / (traced + export.not_traced)) if traced else "0%"
+    line = f"Traces: {plural(export.sent, 'span')} sent to {export.destination}"
+    line += f", {export.dropped:,} lost" if export.dropped else ""
+    line += f", {export.pending:,} on the way" if export.pending else ""
+    return f"{line} ({share} traced)."
+
+
+def jaeger_links(summary: Summary, ui_url: str, since_us: int, until_us: int) -> list[str]:
+    run, page = summary.run, urlsplit(ui_url)
+    base = f"{page.scheme}://{page.netloc.rpartition('@')[2]}{page.path.rstrip('/')}"  # no secrets
+    query = {
+        "service": run.service,
+        "tags": json.dumps({"steptime.run_id": run.id}, separators=(",", ":")),
+        "limit": 200,
+        "lookback": "custom",
+        "start": since_us,
+        "end": until_us,
+    }
+    links = [f"This run: {base}/search?{urlencode(query, quote_via=quote)}"]
+    slowest = summary.loops[run.main_loop].slowest if run.main_loop else ()
+    for step in slowest:
+        if step.trace_id:
+            label = "Slowest step" if step is slowest[0] else "Slowest traced step"
+            links.append(f"{label} ({step.step}): {base}/trace/{step.trace_id}")
+            break
+    return links
