@@ -18,15 +18,15 @@ def count_ready(blocks: list[Block], wait_s: float, *, give_up: bool) -> int:
         return len(blocks)
     for count, block in enumerate(blocks):
         pending = block.end_mark is not None and block.end_mark.event is not None
-        if pending or (block.notes is not None and block.notes.downloads):
-            downloads = block.notes.downloads if block.notes else ()
+        if pending or (block.notes is not None and block.notes.pending_values):
+            values = block.notes.pending_values if block.notes else ()
             if give_up or len(blocks) - count > MAX_WAITING:
-                for download in downloads:
-                    download.give_up()
-            elif pending or on_own_thread() or not all(d.poll(wait_s) for d in downloads):
+                for value in values:
+                    value.give_up()
+            elif pending or on_own_thread() or not all(v.poll(wait_s) for v in values):
                 return count
             if block.notes:
-                block.notes.downloads = ()
+                block.notes.pending_values = ()
     return len(blocks)
 
 

@@ -109,7 +109,7 @@ class Fold:
         self._clocks = DeviceClocks()
         self._blocks: Iterator[Block] = iter(())
         self._batch: Any = Batch([], [], [])
-        self._due: list[tuple[Sink, Batch]] = []
+        self._undelivered: list[tuple[Sink, Batch]] = []
         self._paces: defaultdict[str, Pace] = defaultdict(Pace)
         self._steps_so_far: defaultdict[str, int] = defaultdict(int)
 
@@ -118,11 +118,11 @@ class Fold:
 
         The work is kept in iterators. So an interruption costs only the section that was at hand.
         """
-        self._work_off()
+        self._fold_pending()
         self._blocks, blocks[:count] = iter(blocks[:count]), ()
-        self._work_off()
+        self._fold_pending()
 
-    def _work_off(self) -> None:
+    def _fold_pending(self) -> None:
         batch = self._batch
         for block in self._blocks:
             parent = (block.inferred_step or block.parent) if block.plain else None
@@ -132,18 +132,18 @@ class Fold:
                 self._finish(block, batch)
         if batch.sections:
             due = [(sink, Batch(*map(iter, batch))) for sink in self._sinks]
-            self._batch, self._due = Batch([], [], []), due
-        while self._due:
-            sink, rest = self._due[0]
+            self._batch, self._undelivered = Batch([], [], []), due
+        while self._undelivered:
+            sink, rest = self._undelivered[0]
             try:
                 sink.take(rest)
             except Exception as error:
                 guard(f"counting sections in {type(sink).__name__}").caught(error)
-            del self._due[0]
+            del self._undelivered[0]
 
     def _finish_leaf(self, block: Block, above: Tally, batch: Any) -> bool:
         """`_finish`, cut down for the usual block: plain, and after its sibling. False if not."""
-        trace, busy, node = above.trace, above.busy, self._node(block, above)
+        trace, busy, node = above.trace, above.child_intervals, self._node(block, above)
         start, end, device = block.start_ns, block.end_ns or 0, None
         if block.end_mark is not None:
             start, end, device = self._clocks.times(block, end, self._offset(block, above))
@@ -185,9 +185,15 @@ class Fold:
         # `spill` is how long its children ran outside it.
         busy_until, spill, outcome = end, 0, block.outcome
         if outcome is _DISCARDED:  # only its children's time stays, so that their level adds up
-            busy_until = start + intervals.covered(own.busy if own else None)
-        elif own is not None and own.busy and (own.busy[0] < start or own.busy[-1] > end):
-            spill = intervals.covered(own.busy) - intervals.insert(own.busy[:], start, end)
+            busy_until = start + intervals.covered(own.child_intervals if own else None)
+        elif (
+            own is not None
+            and own.child_intervals
+            and (own.child_intervals[0] < start or own.child_intervals[-1] > end)
+        ):
+            spill = intervals.covered(own.child_intervals) - intervals.insert(
+                own.child_intervals[:], start, end
+            )
         overlap = above.occupy(start, busy_until)
 
         notes = block.notes or NO_NOTES
@@ -288,7 +294,7 @@ class Fold:
             warmup = warmup if stated.warmup is None else stated.warmup
             paused_ns = paused_ns if stated.paused_ns is None else stated.paused_ns
             readings = stated.readings
-        counts, uncounted, origins = _work(step.loop, notes, own.trace)
+        counts, uncounted, origins = _counts_of(step.loop, notes, own.trace)
         if self.flop_table is not None:
             own_readings = {name: readings.pop(name, 0) for name in FLOP_READINGS}
             warmup = warmup or own_readings["counted_flops"] > 0  # counting has slowed it down
@@ -315,7 +321,7 @@ class Fold:
         return tuple.__new__(FinishedStep, fields)
 
     def standing(self, began_ns: int, now_ns: int, unfolded: Sequence[Block]) -> Standing:
-        top_level = list(self._top.busy)
+        top_level = list(self._top.child_intervals)
         for block in unfolded:
             if not (block.parent or block.inferred_step or block.hidden):
                 intervals.insert(top_level, block.start_ns, max(now_ns, block.start_ns))
@@ -323,7 +329,7 @@ class Fold:
         inner: Counter[Tally | None] = Counter()
         tallies = [block.tally for block in unfolded if block.tally]
         for tally in sorted(tallies, key=lambda tally: -len(tally.node.path)):
-            if taken := intervals.covered(tally.busy) + inner[tally]:
+            if taken := intervals.covered(tally.child_intervals) + inner[tally]:
                 unfinished[tally.node] += taken
                 inner[tally.above] += taken
         wall_ns = max([now_ns, *top_level[-1:]]) - began_ns
@@ -334,24 +340,24 @@ def _add_to_step(
     block: Block, node: Node, start: int, end: int, own: Tally | None, above: Tally
 ) -> None:
     """Hand a block's time up towards the step around it, as a part or as a pause."""
-    taker = above
-    while taker.section is not None:  # it has outlived that parent
-        if taker.key is taker.trace.key or taker.section.pause or taker.above is None:
+    running = above
+    while running.section is not None:  # it has outlived that parent
+        if running.key is running.trace.key or running.section.pause or running.above is None:
             return
-        taker = taker.above
+        running = running.above
     if block.pause or (block.outcome is _DISCARDED and not block.is_step):
-        taker.add_pause(start, end)
-        taker.add_paused_readings(_growth(block))
+        running.add_pause(start, end)
+        running.add_paused_readings(_growth(block))
         return
     if own is not None and own.pauses:
         for pause in zip(own.pauses[::2], own.pauses[1::2], strict=True):
-            taker.add_pause(*pause)
-        taker.add_paused_readings(own.paused_readings)
+            running.add_pause(*pause)
+        running.add_paused_readings(own.paused_readings)
     if block.outcome is not _DISCARDED:
-        above.children_ns += taker.add_part(node, end - start, own, is_step=block.is_step)
+        above.children_ns += running.add_part(node, end - start, own, is_step=block.is_step)
 
 
-def _work(
+def _counts_of(
     loop: str, notes: Notes, trace: OpenTrace
 ) -> tuple[Mapping[str, float], frozenset[str], Mapping[str, str]]:
     """The script's own counts, and else those that we found, with where these come from."""

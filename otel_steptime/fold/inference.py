@@ -58,13 +58,13 @@ class _Judge:
         # What the script does between two passes is no step.
         between = fact.first and not memory.open_passes
         if between and not memory.working:
-            memory.set_aside, memory.unused, memory.learnt = True, (), ()
+            memory.restart_due, memory.unused_batches, memory.backward_facts = True, (), ()
         if fact.pass_id not in memory.passes:
             memory.passes = (*memory.passes[-_REMEMBERED:], fact.pass_id)
             memory.loaders = (*memory.loaders[-_REMEMBERED:], fact.source)
         memory.fetched, memory.eval_ahead = True, ()
         memory.open_passes |= {fact.pass_id}
-        memory.unused += (fact,)
+        memory.unused_batches += (fact,)
         role = self._train()
         return role._replace(resumes=True) if between and memory.working else role
 
@@ -82,7 +82,7 @@ class _Judge:
         ends_eval = self._end_eval()
         memory.eval_batch, memory.eval_use, memory.eval_ahead = fact, use, tuple(waiting)
         memory.eval_ran, memory.eval_ran_before = False, ran_before
-        memory.set_aside = not memory.begun
+        memory.restart_due = not memory.begun
         return Role(ends_eval, loop="eval", samples=used.size, origin=used.origin)
 
     def work(self, at: int, fact: Fact) -> Role | None:
@@ -101,7 +101,7 @@ class _Judge:
             if ends is None:
                 return None
         memory.working = True
-        memory.learnt += () if memory.stepped else (fact,)
+        memory.backward_facts += () if memory.stepped else (fact,)
         return self._end_step(at) if ends else self._train()
 
     def _eval_work(self, at: int, batch: Fact) -> Role | None:
@@ -113,7 +113,7 @@ class _Judge:
         if following.kind in (_FORWARD, _BACKWARD):
             goes_on = not following.gradients or memory.eval_use is not Use.EVAL
         else:
-            goes_on = following.pass_id == batch.pass_id or following.kind in lookahead.LAST
+            goes_on = following.pass_id == batch.pass_id or following.kind in lookahead.BREAKS
         if goes_on or following.kind in (Kind.PASS_ENDED, Kind.SAVE):
             return NO_ROLE
         memory.eval_batch = None
@@ -122,7 +122,7 @@ class _Judge:
     def _without_gradients(self, at: int, fact: Fact) -> Role | None:
         """In every step it is a teacher's. Now and then, it is validation or a rollout."""
         memory, caller = self.memory, (fact.source, fact.training)
-        kind = memory.stretch
+        kind = memory.loaderless_loop
         if not fact.source and kind is None:  # a module with no weights tells nothing
             return NO_ROLE
         occasional: bool | None = caller not in memory.regulars
@@ -143,21 +143,21 @@ class _Judge:
             return None
         if caller not in memory.callers:
             memory.callers |= {caller}
-        memory.set_aside = not memory.begun
+        memory.restart_due = not memory.begun
         if kind == "rollout":
-            memory.stretch = kind
+            memory.loaderless_loop = kind
             return _ROLLS_OUT
         last = following.kind is not _FORWARD or following.gradients
         # A model that joins after the first step, as one loaded for the test set, takes over.
-        follows = fact.source in memory.followers or not (memory.repeated and fact.source)
-        if memory.stretch is not None and fact.source != memory.leader and follows:
+        follows = fact.source in memory.followers or not (memory.leader_repeated and fact.source)
+        if memory.loaderless_loop is not None and fact.source != memory.leader and follows:
             memory.followers |= {fact.source}
-            memory.stretch = None if last else kind
+            memory.loaderless_loop = None if last else kind
             return Role(last_of_eval=last)
-        memory.repeated = memory.stretch is not None and fact.source == memory.leader
-        memory.followers = memory.followers if memory.repeated else frozenset()
+        memory.leader_repeated = memory.loaderless_loop is not None and fact.source == memory.leader
+        memory.followers = memory.followers if memory.leader_repeated else frozenset()
         ends_eval, used = self._end_eval(), (*memory.eval_ahead, fact)[0]
-        memory.stretch, memory.leader = None if last else kind, fact.source
+        memory.loaderless_loop, memory.leader = None if last else kind, fact.source
         memory.eval_ahead = memory.eval_ahead[1:]
         return Role(ends_eval, False, kind, used.size, origin=used.origin, last_of_eval=last)
 
@@ -182,10 +182,10 @@ class _Judge:
             return NO_ROLE
         if fact.kind is Kind.OWN_STEP:
             return Role(self._end_eval())
-        if fact.kind in lookahead.LAST:
-            outcome = Outcome.DONE if memory.stretch else Outcome.INTERRUPTED
+        if fact.kind in lookahead.BREAKS:
+            outcome = Outcome.DONE if memory.loaderless_loop else Outcome.INTERRUPTED
             self._reset_train()
-            memory.unused = ()
+            memory.unused_batches = ()
             return Role(self._end_eval(outcome), drops_train=True)
         memory.open_passes -= {fact.pass_id}
         batch = memory.eval_batch
@@ -205,16 +205,19 @@ class _Judge:
         return Fact(Kind.END) if self.force else None
 
     def _may_be_split(self) -> bool:
-        batches, inputs = self.memory.unused, sum(each.size or 0 for each in self.memory.learnt)
+        batches, inputs = (
+            self.memory.unused_batches,
+            sum(each.size or 0 for each in self.memory.backward_facts),
+        )
         return bool(batches) and 0 < inputs < (batches[0].size or 0)
 
     def _train(self) -> Role:
         """What came before a step's first fact, around validation or a rollout, is no step."""
         memory = self.memory
         memory.begun = True
-        if not (memory.set_aside or memory.stretch or memory.eval_batch):
+        if not (memory.restart_due or memory.loaderless_loop or memory.eval_batch):
             return _TRAINS
-        drops, memory.set_aside = memory.set_aside, False
+        drops, memory.restart_due = memory.restart_due, False
         return Role(self._end_eval(), drops, "train")
 
     def _end_step(self, at: int) -> Role:
@@ -226,13 +229,13 @@ class _Judge:
 
     def _end_eval(self, outcome: Outcome = Outcome.DONE) -> Outcome | None:
         memory = self.memory
-        was_open = memory.eval_batch or memory.stretch
-        memory.eval_batch = memory.stretch = None
+        was_open = memory.eval_batch or memory.loaderless_loop
+        memory.eval_batch = memory.loaderless_loop = None
         return outcome if was_open else None
 
     def _reset_train(self) -> None:
         memory = self.memory
-        memory.callers_before, memory.learnt = memory.callers, ()
-        memory.begun = memory.set_aside = memory.fetched = memory.working = False
+        memory.callers_before, memory.backward_facts = memory.callers, ()
+        memory.begun = memory.restart_due = memory.fetched = memory.working = False
         memory.stepped = memory.open_passes = frozenset()
         memory.callers = memory.regulars = frozenset()

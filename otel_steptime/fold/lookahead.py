@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from otel_steptime.fold.roles import Memory, Use
 from otel_steptime.record.tape import Fact, Kind
 
-LAST = (Kind.END, Kind.CTRL_C)
-_NEXT_STEP = (Kind.FETCH, Kind.OWN_STEP, *LAST)
+BREAKS = (Kind.END, Kind.CTRL_C)
+_NEXT_STEP = (Kind.FETCH, Kind.OWN_STEP, *BREAKS)
 _MAX_REPEATS = 8  # updates on one batch that may yet be followed by another optimizer's
 _FEW_CALLS, _MANY_CALLS = 8, 32
 _MAX_AHEAD = 8  # batches that a prefetcher holds
@@ -20,55 +20,67 @@ def use_of(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -> tuple
     fetch = facts[at]
     if fetch.gradients and fetch.pass_id in memory.passes:
         return Use.TRAIN, at
-    known = fetch.source in memory.loaders
+    trained_before = fetch.source in memory.loaders
     evaluating = memory.eval_batch is not None and memory.eval_batch.pass_id == fetch.pass_id
-    measured = graphed = backward = False  # a forward without gradients, one with them, a backward
-    repeated = left = spent = False  # `spent`: the pass is over, and its batches have been used
+    no_grad_ran = grad_ran = backward = (
+        False  # a forward without gradients, one with them, a backward
+    )
+    refetched = pass_ended = used_up = (
+        False  # `used_up`: the pass is over, and its batches have been used
+    )
     in_eval_mode = False
     for index in range(at + 1, len(facts)):
         fact = facts[index]
-        quiet = not (graphed or backward) and (measured or not fetch.gradients)
+        only_no_grad = not (grad_ran or backward) and (no_grad_ran or not fetch.gradients)
         if fact.kind is Kind.UPDATE:
             return Use.TRAIN, index
-        if fact.kind is Kind.OWN_STEP and not (measured or graphed or backward):
+        if fact.kind is Kind.OWN_STEP and not (no_grad_ran or grad_ran or backward):
             return Use.OWN_STEP, at
         if fact.kind is Kind.FORWARD:
-            if spent or (quiet and evaluating and fact.gradients):
+            if used_up or (only_no_grad and evaluating and fact.gradients):
                 break
             in_eval_mode = in_eval_mode or not fact.training
-            graphed, measured = graphed or fact.gradients, measured or not fact.gradients
+            grad_ran, no_grad_ran = grad_ran or fact.gradients, no_grad_ran or not fact.gradients
         elif fact.kind is Kind.BACKWARD:
-            if quiet and evaluating:
+            if only_no_grad and evaluating:
                 break
-            if known or not (memory.optimizers or memory.by_hand) or (memory.by_hand and graphed):
+            if (
+                trained_before
+                or not (memory.optimizers or memory.by_hand)
+                or (memory.by_hand and grad_ran)
+            ):
                 return Use.TRAIN, index
-            backward, spent = True, False
+            backward, used_up = True, False
         elif fact.kind is Kind.PASS_ENDED and fact.pass_id == fetch.pass_id:
-            left = True
-            spent = not backward and (fact.ran_out or measured or graphed or not fetch.first)
-            spent = spent or (repeated and not backward)
-            if spent and not graphed:
+            pass_ended = True
+            used_up = not backward and (fact.ran_out or no_grad_ran or grad_ran or not fetch.first)
+            used_up = used_up or (refetched and not backward)
+            if used_up and not grad_ran:
                 break
         elif fact.kind is Kind.FETCH:
-            again = fact.pass_id == fetch.pass_id
-            back_to_training = fact.source in memory.loaders and not known
-            if (back_to_training and (repeated or left or quiet)) or (left and in_eval_mode):
+            same_pass = fact.pass_id == fetch.pass_id
+            back_to_training = fact.source in memory.loaders and not trained_before
+            if (back_to_training and (refetched or pass_ended or only_no_grad)) or (
+                pass_ended and in_eval_mode
+            ):
                 break
-            if not backward and (left or (quiet and (evaluating or (again and measured)))):
+            if not backward and (
+                pass_ended or (only_no_grad and (evaluating or (same_pass and no_grad_ran)))
+            ):
                 break
-            repeated = repeated or again
-        elif fact.kind in LAST:
+            refetched = refetched or same_pass
+        elif fact.kind in BREAKS:
             break
     else:
         if not force:
             return None
         index = len(facts)
-    if (graphed or backward) and not (left or repeated or evaluating):
+    if (grad_ran or backward) and not (pass_ended or refetched or evaluating):
         return Use.TRAIN, index  # it was broken off
-    if graphed or backward:
-        one_look = fetch.first and not (repeated or backward)
+    if grad_ran or backward:
+        one_look = fetch.first and not (refetched or backward)
         return Use.NOTHING if one_look else Use.EVAL_WITH_GRADIENTS, index
-    return Use.EVAL if measured or evaluating or not fetch.gradients else Use.NOTHING, index
+    return Use.EVAL if no_grad_ran or evaluating or not fetch.gradients else Use.NOTHING, index
 
 
 def ends_step(facts: Sequence[Fact], at: int, memory: Memory, hurry: bool) -> bool | None:
@@ -114,7 +126,7 @@ def is_occasional(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -
                 if marker == source:
                     return True
                 marker = source if marker is None else marker
-        elif fact.kind in (Kind.OWN_STEP, *LAST):
+        elif fact.kind in (Kind.OWN_STEP, *BREAKS):
             break
     else:
         if not force:
@@ -135,17 +147,17 @@ def ends_step_by_hand(facts: Sequence[Fact], at: int, memory: Memory, force: boo
         fact = facts[index]
         if fact.kind in (Kind.UPDATE, Kind.OWN_STEP):
             return False
-        if fact.kind in LAST:
+        if fact.kind in BREAKS:
             break
         if fact.kind is Kind.BACKWARD:
             later.append(fact.cleared)
             if memory.by_hand or (fact.cleared and sum(later) >= _CLEARINGS):
                 break
     else:
-        if not force and (memory.clears or not memory.by_hand):
+        if not force and (memory.clears_gradients or not memory.by_hand):
             return None
-    memory.by_hand, memory.clears = True, memory.clears or any(later)
-    return not (memory.clears and later) or later[0]
+    memory.by_hand, memory.clears_gradients = True, memory.clears_gradients or any(later)
+    return not (memory.clears_gradients and later) or later[0]
 
 
 def reads_ahead(facts: Sequence[Fact], at: int, size: int | None, force: bool) -> bool | None:

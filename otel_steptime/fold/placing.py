@@ -27,19 +27,19 @@ class StepPlacer:
     def __init__(self, recorder: Recorder) -> None:
         self.lost_some = False
         self._recorder = recorder
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
-        self._midway = False
+    def _reset(self) -> None:
+        self._mid_release = False
         self._thread: int | None = None  # that the facts come from, while they do
         self._memory = Memory()
         self._held: deque[Block] = deque()
         self._group: list[Block] = []  # before them: the ended part of a section that is open
         self._unjudged: list[Block] = []  # those of them with a fact and no role yet
         self._roles: dict[Block, Role] = {}
-        self._ends: dict[Block, Counter[str]] = {}  # of steps, in each open section
-        self._open: dict[str, Block] = {}  # each loop's step
-        self._last_in: dict[str, Block] = {}  # the loop's step ends with this block
+        self._step_ends: dict[Block, Counter[str]] = {}  # of steps, in each open section
+        self._open_steps: dict[str, Block] = {}  # each loop's step
+        self._last_block: dict[str, Block] = {}  # the loop's step ends with this block
         self._pass_end: Edge | None = None  # unless the step of train has gone on since
         self._readings: list[int] | None = None
         self._out: list[Block] = []
@@ -47,12 +47,12 @@ class StepPlacer:
     def release(self, tape: list[Any], *, hurry: bool) -> list[Block]:
         """Its blocks and those held before, as far as their steps are known, with those steps."""
         blocks = [self._block(each) for each in tape] if self._recorder.untimed else tape
-        if self._midway:  # a signal handler's exception ended the last call: begin afresh
-            self._forget()
+        if self._mid_release:  # a signal handler's exception ended the last call: begin afresh
+            self._reset()
             self.lost_some = True
             return [block for block in blocks if block.step]
         placed = self._release(blocks, hurry)
-        self._midway = False
+        self._mid_release = False
         return placed
 
     def _block(self, entry: Block | Brief) -> Block:
@@ -72,7 +72,7 @@ class StepPlacer:
             self._thread = facts[0].thread
         if self._thread is None:
             return blocks
-        self._midway = True
+        self._mid_release = True
         out = self._out = []
         for block in blocks:
             watched = block.fact or [block, *block.ancestors()][-1].thread == self._thread
@@ -84,7 +84,7 @@ class StepPlacer:
         self._place_held(force)
         if over:
             self._thread = None
-            self._ends.clear()
+            self._step_ends.clear()
         return out
 
     def _judge(self, hurry: bool, force: bool) -> None:
@@ -93,7 +93,7 @@ class StepPlacer:
         for block, role in zip(self._unjudged, roles, strict=False):
             self._roles[block] = role
             for section in block.ancestors() if block.parent else ():
-                ends = self._ends.setdefault(section, Counter())
+                ends = self._step_ends.setdefault(section, Counter())
                 ends.update(
                     eval=role.ends_eval is not None or role.last_of_eval, train=role.ends_train
                 )
@@ -107,8 +107,8 @@ class StepPlacer:
             self._held.extendleft(reversed(self._group))  # its section may be around a loop now
             self._group = []
 
-    def _is_around(self, section: Block, loop: str | None = None) -> bool:
-        ends = self._ends.get(section)
+    def _is_around_loop(self, section: Block, loop: str | None = None) -> bool:
+        ends = self._step_ends.get(section)
         if section.is_step or not ends:
             return section.tally is not None  # it has had children folded before any fact
         return (ends[loop] if loop else max(ends.values())) >= 2
@@ -119,7 +119,7 @@ class StepPlacer:
         held = self._held
         while held and held[0] is not unjudged:
             self._group.append(block := held.popleft())
-            if block.parent is None or all(map(self._is_around, block.ancestors())):
+            if block.parent is None or all(map(self._is_around_loop, block.ancestors())):
                 self._place_group()
         if force:
             self._place_group()
@@ -128,66 +128,68 @@ class StepPlacer:
         group, self._group = self._group, []
         for block in group:
             if block.fact and (role := self._roles.pop(block)) is not NO_ROLE:
-                self._play(block, role)
+                self._apply_role(block, role)
         for block in group:
             self._adopt(block)
             for section in block.ancestors() if block.parent else ():
                 self._adopt(section)
             if block.notes is not None and block.notes.always_export and block.notes.failed:
-                for step in [self._open[loop] for loop in _LOOPS if loop in self._open][:1]:
+                for step in [self._open_steps[loop] for loop in _LOOPS if loop in self._open_steps][
+                    :1
+                ]:
                     step.saw_error |= block.step is None or block.is_step
-            if self._ends and self._ends.pop(block, None) is not None:
+            if self._step_ends and self._step_ends.pop(block, None) is not None:
                 for loop in [loop for loop in ("rollout", *_LOOPS) if self._home(loop) is block]:
                     outcome = Outcome.DISCARDED if loop == "train" else Outcome.DONE
-                    self._close(loop, self._after(block), outcome)
+                    self._close(loop, self._end_edge(block), outcome)
             self._out.append(block)
-            if self._last_in and block is self._last_in.get("eval"):
-                self._close("eval", self._after(block), Outcome.DONE)
-            if self._last_in and block is self._last_in.get("train"):
-                self._close("train", end := self._after(block), Outcome.DONE)
+            if self._last_block and block is self._last_block.get("eval"):
+                self._close("eval", self._end_edge(block), Outcome.DONE)
+            if self._last_block and block is self._last_block.get("train"):
+                self._close("train", end := self._end_edge(block), Outcome.DONE)
                 self._begin("train", block, end)
 
-    def _play(self, block: Block, role: Role) -> None:
+    def _apply_role(self, block: Block, role: Role) -> None:
         loop = role.loop
         remark = block.readings_after if block.hidden and block.name == "remark" else None
         self._readings = block.readings_before or remark or self._readings
         if role.ends_eval:
             self._close_before(block, "eval", role.ends_eval)
             self._close_before(block, "rollout", Outcome.DONE)
-        if role.drops_train and "train" not in self._last_in:
+        if role.drops_train and "train" not in self._last_block:
             self._close_before(block, "train", Outcome.DISCARDED)
         if loop == "rollout":
-            if loop not in self._open and not any(each.pause for each in block.ancestors()):
+            if loop not in self._open_steps and not any(each.pause for each in block.ancestors()):
                 self._step_for(block, "train")
                 first = self._outermost(block, "train")
-                self._begin(loop, first, self._before(first))
+                self._begin(loop, first, self._start_edge(first))
         elif loop:
             step = self._step_for(block, loop)
             if role.origin:
                 step.noted().add_batch(role.samples, role.origin)
             if role.ends_train:
-                self._last_in[loop] = self._outermost(block, loop)
+                self._last_block[loop] = self._outermost(block, loop)
             if role.resumes and self._pass_end:
-                self._pause(step, self._pass_end, self._before(block))
-        if role.last_of_eval and "eval" in self._open:
-            self._last_in["eval"] = self._outermost(block, "eval")
+                self._pause(step, self._pass_end, self._start_edge(block))
+        if role.last_of_eval and "eval" in self._open_steps:
+            self._last_block["eval"] = self._outermost(block, "eval")
         if role.ends_pass_of == "train" or loop == "train":
-            self._pass_end = None if loop else self._after(block)
+            self._pass_end = None if loop else self._end_edge(block)
         if role.pause:
             block.pause = True
         self._readings = block.readings_after or self._readings
 
     def _outermost(self, block: Block, loop: str) -> Block:
         """The outermost section around `block` that is part of a step of the loop."""
-        while block.parent is not None and not self._is_around(block.parent, loop):
+        while block.parent is not None and not self._is_around_loop(block.parent, loop):
             block = block.parent
         return block
 
     def _step_for(self, block: Block, loop: str) -> Block:
-        first, step = self._outermost(block, loop), self._open.get(loop)
+        first, step = self._outermost(block, loop), self._open_steps.get(loop)
         if step is None or step.parent is not first.parent:  # the loop is in another section
             self._close_before(block, loop, Outcome.DISCARDED)
-            step = self._begin(loop, first, self._before(first))
+            step = self._begin(loop, first, self._start_edge(first))
         return step
 
     def _pause(self, step: Block, since: Edge, until: Edge) -> None:
@@ -198,20 +200,20 @@ class StepPlacer:
         pause.end_ns, pause.end_mark, _ = until
         self._out.append(pause)
 
-    def _before(self, block: Block) -> Edge:
+    def _start_edge(self, block: Block) -> Edge:
         return block.start_ns, block.start_mark, self._readings
 
-    def _after(self, block: Block) -> Edge:
+    def _end_edge(self, block: Block) -> Edge:
         return block.end_ns or 0, block.end_mark, self._readings
 
     def _home(self, loop: str) -> object:
         """The section around a loop's open step. Without such a step, something that is none."""
-        return self._open[loop].parent if loop in self._open else self
+        return self._open_steps[loop].parent if loop in self._open_steps else self
 
     def _adopt(self, block: Block) -> None:
-        step = self._open.get("eval") or self._open.get("rollout")
+        step = self._open_steps.get("eval") or self._open_steps.get("rollout")
         if step is None or step is block or step.parent is not block.parent:
-            step = self._open.get("train")
+            step = self._open_steps.get("train")
         beside = step is not None and step.parent is block.parent
         if step and beside and block.tally is None and block.start_ns >= step.start_ns:
             block.inferred_step = block.inferred_step or step
@@ -222,24 +224,24 @@ class StepPlacer:
             step.serial = next(self._recorder.serials)
         else:
             step = _new_step(self._recorder.loops[loop].take(loop), beside)
-        self._open[loop] = step
+        self._open_steps[loop] = step
         step.start_ns, step.start_mark, step.readings_before = edge
         if loop != "train":
             self._adopt(step)
         return step
 
     def _close_before(self, block: Block, loop: str, outcome: Outcome) -> None:
-        if loop not in self._open:
+        if loop not in self._open_steps:
             return
         first = block
         while first.parent is not None and first.parent is not self._home(loop):
             first = first.parent
-        self._close(loop, self._before(first), outcome)
+        self._close(loop, self._start_edge(first), outcome)
 
     def _close(self, loop: str, edge: Edge, outcome: Outcome) -> None:
         """A discarded step stays if it has failed."""
-        step = self._open.pop(loop, None)
-        self._last_in.pop(loop, None)
+        step = self._open_steps.pop(loop, None)
+        self._last_block.pop(loop, None)
         if step is None:
             return
         end_ns, step.end_mark, step.readings_after = edge
@@ -248,12 +250,12 @@ class StepPlacer:
             step.break_off(confirmed=outcome is Outcome.INTERRUPTED)
             if step.outcome is Outcome.DISCARDED:
                 self._recorder.loops[loop].give_back(step.step)
-        if "train" in self._open:
-            self._open["train"].inner_ended_ns = end_ns
+        if "train" in self._open_steps:
+            self._open_steps["train"].inner_ended_ns = end_ns
         self._out.append(step)
 
     def unfolded(self) -> Iterable[Block]:
-        return (*self._open.values(), *self._group, *self._held)
+        return (*self._open_steps.values(), *self._group, *self._held)
 
     def running_step(self) -> Block | None:
         """The step that is running, as far as the facts so far can tell."""
@@ -264,7 +266,7 @@ class StepPlacer:
         if not (memory.optimizers or memory.by_hand):  # most likely an optimizer is still to come
             memory = dataclasses.replace(memory, optimizers=frozenset([0]))
         guesses, _ = find_roles(facts, memory, force=True)
-        steps = dict(self._open)
+        steps = dict(self._open_steps)
         numbers = {loop: self._recorder.loops[loop].next - (loop in steps) for loop in _LOOPS}
         for block, role in (*self._roles.items(), *zip(self._unjudged, guesses, strict=True)):
             if role.ends_eval and steps.pop("eval", None):
@@ -287,7 +289,7 @@ class StepPlacer:
         chain = [block, *block.ancestors()][::-1]
         step = self.running_step() if chain[0].thread == self._thread else None
         for depth, each in enumerate(chain if step else ()):
-            if step and each.start_ns >= step.start_ns and not self._is_around(each):
+            if step and each.start_ns >= step.start_ns and not self._is_around_loop(each):
                 return [*chain[:depth], step, *chain[depth:]]
         return chain
 

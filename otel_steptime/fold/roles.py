@@ -48,24 +48,24 @@ class Memory:
     passes: tuple[int, ...] = ()  # and their passes
     optimizers: frozenset[int] = frozenset()
     by_hand: bool = False  # the weights are updated with no optimizer
-    clears: bool = False  # and the script has been seen to clear its gradients
-    unused: tuple[Fact, ...] = ()  # batches that were fetched to train on, oldest first
+    clears_gradients: bool = False  # and the script has been seen to clear its gradients
+    unused_batches: tuple[Fact, ...] = ()  # batches that were fetched to train on, oldest first
     joins_loaders: bool = False  # a step's model has had just what several loaders gave
     callers_before: frozenset[Caller] = frozenset()  # in the last step
     # The open step of train.
     begun: bool = False  # it has had a fact of its own
-    set_aside: bool = False  # validation or a rollout came before that
+    restart_due: bool = False  # validation or a rollout came before that
     fetched: bool = False
     open_passes: frozenset[int] = frozenset()  # those that it has a batch from
     working: bool = False
     stepped: frozenset[int] = frozenset()
-    learnt: tuple[Fact, ...] = ()  # its first optimizer's backward passes
+    backward_facts: tuple[Fact, ...] = ()  # its first optimizer's backward passes
     callers: frozenset[Caller] = frozenset()
     regulars: frozenset[Caller] = frozenset()  # those of them that run in every step
     # The open step of eval, or rollout.
-    stretch: str | None = None  # which of the two, where no loader drives it
+    loaderless_loop: str | None = None  # which of the two, where no loader drives it
     leader: int = 0  # the module whose each call begins a step there
-    repeated: bool = False  # it has begun more than one
+    leader_repeated: bool = False  # it has begun more than one
     followers: frozenset[int] = frozenset()  # the other modules in its steps
     eval_batch: Fact | None = None
     eval_use: Use = Use.EVAL

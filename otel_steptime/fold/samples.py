@@ -14,7 +14,7 @@ def take_samples(memory: Memory, *, more_follows: bool) -> tuple[int | None, str
 
     The loader's sizes are the better evidence. The model's inputs only tell which batches it used.
     """
-    batches, learnt, memory.unused = memory.unused, memory.learnt, ()
+    batches, learnt, memory.unused_batches = memory.unused_batches, memory.backward_facts, ()
     inputs = sum(fact.size or 0 for fact in learnt) if all(f.size for f in learnt) else 0
     if not batches or not all(batch.origin for batch in batches):
         origins = [fact.origin for fact in learnt if bool(fact.size) == bool(inputs)]
@@ -29,10 +29,10 @@ def take_samples(memory: Memory, *, more_follows: bool) -> tuple[int | None, str
         return calls, "the model's input, since one loader's batches are used again"
     if totals[-1] not in (inputs, calls) and len({batch.pass_id for batch in batches}) == 1:
         if inputs == calls and inputs in totals:  # the rest was read ahead
-            memory.unused = batches[totals.index(inputs) + 1 :]
+            memory.unused_batches = batches[totals.index(inputs) + 1 :]
             return inputs, first.origin
         if 0 < inputs < totals[0] and more_follows:
             rest = first._replace(size=totals[0] - inputs, origin=_FROM_A_SPLIT_BATCH)
-            memory.unused = (rest, *batches[1:])
+            memory.unused_batches = (rest, *batches[1:])
             return inputs, _FROM_A_SPLIT_BATCH
     return totals[-1], first.origin

@@ -72,7 +72,7 @@ class Tally:
         self.key = key
         self.above = above
         self.trace = trace
-        self.busy: list[int] = []  # when its children ran
+        self.child_intervals: list[int] = []  # when its children ran
         self.parts: dict[Node, int] = {}
         self.children_ns = 0  # without pauses, as `parts` and the waits
         self.section: FinishedSection | None = None  # once the block itself has been folded
@@ -82,7 +82,7 @@ class Tally:
         after = 0
         if self.section is not None:
             after = end - max(start, min(end, self.section.start_ns + self.section.duration_ns))
-        shared = intervals.insert(self.busy, start, end - after)
+        shared = intervals.insert(self.child_intervals, start, end - after)
         self.overlap_ns += shared
         return shared + after
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from otel_steptime import torch_state
 from otel_steptime.diagnostics import guard
-from otel_steptime.integrations.inputs import CallSizes, Learnt, Model
+from otel_steptime.integrations.inputs import CallSizes, BackwardSizes, Model
 from otel_steptime.process import process
 from otel_steptime.record.batch_size import Size
 from otel_steptime.record.recorder import Recorder
@@ -21,22 +21,22 @@ if TYPE_CHECKING:
     from otel_steptime.integrations.phases import Phases
 
 _GUARD = guard("the automatic instrumentation")
-_LEARNS = Fact(Kind.FORWARD)
+_FORWARD_WITH_GRADIENTS = Fact(Kind.FORWARD)
 _MAX_CALLS, _MAX_SHAPES = 1000, 1000
 _LEARNING, _ROLLING_OUT = 1, 2
 
 
-class LightWatch:
+class BackedOffCalls:
     """Only the outermost modules that we know get a hook, so their layers run at full speed."""
 
     def __init__(self, phases: Phases, models: list[tuple[Any, Model]]) -> None:
         self.mode: int | None = _LEARNING  # of the last call. None after a fetch, or validation
         self._phases = phases
-        self._gradients = sys.modules["torch"].is_grad_enabled
+        self._is_grad_enabled = sys.modules["torch"].is_grad_enabled
         self._tensor = sys.modules["torch"].Tensor
         self._calls: list[tuple[int, Size]] = []  # with gradients, since the last backward pass
         models = [
-            (module, model) for module, model in models if module is not None and model.learns
+            (module, model) for module, model in models if module is not None and model.has_weights
         ]
         self._modules = [weakref.ref(module) for module, _ in models]
         for module, model in models:
@@ -47,29 +47,29 @@ class LightWatch:
             if (module := reference()) is not None:
                 torch_state.set_forward_pre_hook(module, None)
 
-    def learnt(self) -> Learnt | None:
+    def take_sizes(self) -> BackwardSizes | None:
         calls, self._calls = tuple(self._calls), []
-        return _learnt(calls) if calls else None
+        return _sizes_of(calls) if calls else None
 
-    def recorder(self) -> Recorder | None:
+    def brief_recorder(self) -> Recorder | None:
         """If a brief note will do now: no phase or section is open, and no device is timed."""
         recorder = process.recorder
         if recorder is None or recorder.inferring != get_ident() or recorder.open:
             return None
         return (
             None
-            if self._phases.busy or (recorder.device_timer and recorder.device_timer.used)
+            if self._phases.running or (recorder.device_timer and recorder.device_timer.used)
             else recorder
         )
 
     def _note(
         self, model: Model, sizes: dict[Any, tuple[int, Size]], module: Any, args: Any
     ) -> None:
-        gradients = self._gradients()
+        gradients = self._is_grad_enabled()
         if (self.mode == _ROLLING_OUT and not gradients) or torch_state.compiling():
             return
         phases = self._phases
-        if phases.busy not in (None, "optimizer") or get_ident() != phases.thread:
+        if phases.running not in (None, "optimizer") or get_ident() != phases.thread:
             return
         try:
             if not gradients:
@@ -84,12 +84,12 @@ class LightWatch:
             self._calls[_MAX_CALLS:] = [call]
             if self.mode != _LEARNING:
                 self.mode = _LEARNING
-                self._post(_LEARNS)
+                self._post(_FORWARD_WITH_GRADIENTS)
         except Exception as error:
             _GUARD.caught(error)
 
     def _post(self, fact: Fact) -> None:
-        if recorder := self.recorder():
+        if recorder := self.brief_recorder():
             now_ns = recorder.clock()
             recorder.tape.append(("remark", now_ns, now_ns, fact, None))
         elif process.recorder and process.recorder.inferring is not None:
@@ -99,7 +99,7 @@ class LightWatch:
 
 
 @functools.lru_cache(64)
-def _learnt(calls: tuple[tuple[int, Size], ...]) -> Learnt:
+def _sizes_of(calls: tuple[tuple[int, Size], ...]) -> BackwardSizes:
     sizes = CallSizes()
     for call in calls:
         sizes.add(*call)

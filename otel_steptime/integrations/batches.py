@@ -73,7 +73,7 @@ class Loaders:
         def iterate(loader: Any) -> Any:
             phases, thread = self.phases, get_ident()
             outermost = thread not in self._starting
-            busy = thread == phases.thread and phases.is_busy(fetching=True)
+            busy = thread == phases.thread and phases.still_running(fetching=True)
             idle = outermost and phases.watchers and not busy and not torch_state.compiling()
             recorder = process.recorder or process.start() if idle else None
             began = recorder.edge() if recorder else None
@@ -108,43 +108,46 @@ class Batches(Iterator[Any]):
     _loaders: Loaders
     _sizes: PassSizes
     _watch: LoaderWatch | None
-    _lazy: Any  # the loader, until a generator's first fetch starts its workers
-    _made: tuple[Edge, int, int] | None  # until the first fetch: when `iter()` began and ended
+    _unstarted_loader: Any  # the loader, until a generator's first fetch starts its workers
+    _iter_call: tuple[Edge, int, int] | None  # until the first fetch: when `iter()` began and ended
     _ids: tuple[int, int]  # of its loader and of this pass
     _ended = True  # until it is set up
 
     def __init__(
         self, loaders: Loaders, loader: Any, iterator: Any, began: Edge, watch: LoaderWatch | None
     ) -> None:
-        made = began, process.recorder.clock() if process.recorder else 0, loaders.phases.begun
-        vars(self).update(_loaders=loaders, _iterator=iterator, _made=made, _watch=watch)
-        vars(self).update(_lazy=loader if inspect.isgenerator(iterator) else None)
+        iter_call = began, process.recorder.clock() if process.recorder else 0, loaders.phases.begun
+        vars(self).update(_loaders=loaders, _iterator=iterator, _iter_call=iter_call, _watch=watch)
+        vars(self).update(_unstarted_loader=loader if inspect.isgenerator(iterator) else None)
         if watch:
-            watch.forget()
+            watch.begin_pass()
         vars(self).update(_ids=loaders.ids(loader), _sizes=PassSizes(loader), _ended=False)
 
     def __next__(self) -> Any:
-        phases, made, began = self._loaders.phases, self._made, None
-        if made and process.recorder:  # iter() is part of the first wait, if that follows it
-            follows = process.recorder.clock() - made[1] < _ITER_GAP_NS and made[2] == phases.begun
-            self._made, began = None, made[0] if follows else None
+        phases, iter_call, began = self._loaders.phases, self._iter_call, None
+        if iter_call and process.recorder:  # iter() is part of the first wait, if that follows it
+            follows = (
+                process.recorder.clock() - iter_call[1] < _ITER_GAP_NS
+                and iter_call[2] == phases.begun
+            )
+            self._iter_call, began = None, iter_call[0] if follows else None
         entered = not torch_state.compiling() and phases.enter("data", began=began)
         prefetching = None if entered or get_ident() == phases.thread else self._loaders.prefetching
         try:
             if prefetching:
                 prefetching.watch()
-            if self._lazy is None:
+            if self._unstarted_loader is None:
                 batch = next(self._iterator)
             else:
-                loader, self._lazy = self._lazy, None
+                loader, self._unstarted_loader = self._unstarted_loader, None
                 with _starting(self._watch, loader):
                     batch = next(self._iterator)
             size, origin = self._sizes.of(batch)
             gradients = sys.modules["torch"].is_grad_enabled()
-            fact = Fact(Kind.FETCH, gradients, size, *self._ids, bool(made), False, origin)
+            fact = Fact(Kind.FETCH, gradients, size, *self._ids, bool(iter_call), False, origin)
             if entered:
                 if phases.phase is not None:
-                    note_fetch(phases.phase, self._watch, batch, first=bool(made))
+                    note_fetch(phases.phase, self._watch, batch, first=bool(iter_call))
                 phases.leave(fact=fact)
                 phases.tell_fetched(batch, fact)
             elif prefetching:
@@ -161,7 +164,9 @@ class Batches(Iterator[Any]):
                 phases.leave(error)
             raise
         finally:
-            if entered and phases.busy == "data":  # a signal handler has raised in the lines above
+            if (
+                entered and phases.running == "data"
+            ):  # a signal handler has raised in the lines above
                 phases.leave()
         return batch
 

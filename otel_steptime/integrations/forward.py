@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from otel_steptime import torch_state
 from otel_steptime.diagnostics import guard
-from otel_steptime.integrations.back_off import LightWatch
-from otel_steptime.integrations.inputs import CallSizes, Learnt, Model, is_sequence_first
+from otel_steptime.integrations.back_off import BackedOffCalls
+from otel_steptime.integrations.inputs import CallSizes, BackwardSizes, Model, is_sequence_first
 from otel_steptime.interrupts import try_from_entry
 from otel_steptime.process import process
 from otel_steptime.record import values
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from otel_steptime.integrations.phases import Phases
 
 _GUARD = guard("the automatic instrumentation")
-_fact = functools.lru_cache(256)(Fact)  # most steps have the same ones
+_cached_fact = functools.lru_cache(256)(Fact)  # most steps have the same ones
 
 # We back off where, over this many calls, timing them costs over 1% and they are small and many.
 _WINDOW, _CALL_COST_NS, _SMALL_NS, _CALLS_A_STEP = 100, 40_000, 500_000, 3
@@ -36,20 +36,22 @@ class ModuleCalls:
     def __init__(self, phases: Phases) -> None:
         self.module: Any = None  # whose forward pass is the running phase
         self.sizes = CallSizes()
-        self.light: LightWatch | None = None  # once we have backed off
-        self.learner: Any = None  # a parameter of the latest model that ran with gradients
+        self.backed_off: BackedOffCalls | None = None  # once we have backed off
+        self.watched_weight: Any = None  # a parameter of the latest model that ran with gradients
         self.time_copies: Callable[[bool], object] = bool
         self._phases = phases
-        self._table: dict[int, Any] = {}  # of PyTorch's global hooks
+        self._global_hooks: dict[int, Any] = {}  # of PyTorch's global hooks
         self._hook: tuple[int, Any] = (0, None)
         self._models: dict[int, tuple[weakref.ref[Any], Model]] = {}
-        self._handling: BaseException | None = None  # what the job was handling as the call began
+        self._handled_error: BaseException | None = (
+            None  # what the job was handling as the call began
+        )
         self._inputs: Any = None  # while a model's layout is being learnt
         self._window = [0, 0, 0, 0]  # its start, its calls, their time, and its backward passes
 
     def install(self, torch: Any) -> Any:
         """Returns what undoes it."""
-        eager, self._gradients = torch.compiler.disable, torch.is_grad_enabled
+        eager, self._is_grad_enabled = torch.compiler.disable, torch.is_grad_enabled
         begin, end = eager(self._begin), eager(self._end)
 
         @try_from_entry
@@ -66,30 +68,30 @@ class ModuleCalls:
                 begin(module, args)
 
         handle = torch.nn.modules.module.register_module_forward_pre_hook(before)
-        self._table, self._hook = torch_state.hook_table(handle), (handle.id, before)
+        self._global_hooks, self._hook = torch_state.hook_table(handle), (handle.id, before)
         self._after = after
 
         def undo() -> None:
             self.time_again()
-            self._table = {}
+            self._global_hooks = {}
             self._models.clear()
-            self.learner, self.sizes, self._window = None, CallSizes(), [0, 0, 0, 0]
+            self.watched_weight, self.sizes, self._window = None, CallSizes(), [0, 0, 0, 0]
             handle.remove()
 
         return undo
 
     def pause(self) -> None:
-        self._table.pop(self._hook[0], None)
+        self._global_hooks.pop(self._hook[0], None)
 
     def resume(self) -> None:
         """At the end of any phase."""
         if self.module is not None:
             torch_state.set_forward_hook(self.module, None)
-            self.module = self._handling = self._inputs = None
-        if self.light is None:
-            self._table[self._hook[0]] = self._hook[1]
+            self.module = self._handled_error = self._inputs = None
+        if self.backed_off is None:
+            self._global_hooks[self._hook[0]] = self._hook[1]
 
-    def is_running(self) -> bool:
+    def is_on_stack(self) -> bool:
         """PyTorch calls no hook where Ctrl-C ends a module, so only the stack can tell."""
         calls = sys.modules["torch.nn.modules.module"].__file__
         stack = traceback.walk_stack(sys._getframe())
@@ -106,21 +108,21 @@ class ModuleCalls:
         return known[1]
 
     def _begin(self, module: Any, args: Any) -> None:
-        if self._inputs is not None and self.module is not module and self.is_running():
+        if self._inputs is not None and self.module is not module and self.is_on_stack():
             return self._look_at_layer(module, args)
         if not module.training and isinstance(
             module, sys.modules["torch.nn"].TransformerEncoderLayer
         ):
             return  # with a hook on it, it would leave its fused kernel
-        if not self._phases.enter("forward", _fact(Kind.FORWARD, self._gradients())):
+        if not self._phases.enter("forward", _cached_fact(Kind.FORWARD, self._is_grad_enabled())):
             return
         try:
-            self.module, self._handling = module, sys.exc_info()[1]
+            self.module, self._handled_error = module, sys.exc_info()[1]
             torch_state.set_forward_hook(module, self._after)
             model = self._model(module)
             if model.batch_dimension is None and args and not model.compiled:
                 self._inputs = args
-                self._table[self._hook[0]] = self._hook[1]  # this once, to see its layers
+                self._global_hooks[self._hook[0]] = self._hook[1]  # this once, to see its layers
                 self._look_at_layer(module, args)
         except BaseException as error:
             self._phases.leave(happened=False)
@@ -142,14 +144,14 @@ class ModuleCalls:
         phase, recorder = phases.phase, process.recorder
         try:
             if module is self.module and phase is not None and recorder is not None:
-                model, gradients = self._model(module), self._gradients()
+                model, gradients = self._model(module), self._is_grad_enabled()
                 if recorder.inferring is not None:
                     fact = self.fact_of(module, model, gradients, args, kwargs)
-                if model.embeds and (tokens := model.tokens(args, kwargs)):
+                if model.has_embedding and (tokens := model.tokens(args, kwargs)):
                     values.add_input_tokens(phase.noted(), id(module), gradients, *tokens)
         except Exception as failure:
             _GUARD.caught(failure)
-        phases.leave(None if error is self._handling else error, fact)
+        phases.leave(None if error is self._handled_error else error, fact)
         if fact and recorder and recorder.real_clock and phase and phase.notes is None:
             self._weigh(phase.start_ns, phase.end_ns or 0)
 
@@ -157,11 +159,15 @@ class ModuleCalls:
         size = model.size(args, kwargs)
         if gradients:
             self.sizes.add(id(module), size)
-            if model.learns and not self._phases.has_optimizer and self.learner is None:
-                self.learner = next((p for p in module.parameters() if p.requires_grad), None)
-            return _fact(Kind.FORWARD, training=module.training)
-        source = id(module) if model.learns else 0
-        return _fact(Kind.FORWARD, False, size[0], source, origin=size[1], training=module.training)
+            if model.has_weights and not self._phases.has_optimizer and self.watched_weight is None:
+                self.watched_weight = next(
+                    (p for p in module.parameters() if p.requires_grad), None
+                )
+            return _cached_fact(Kind.FORWARD, training=module.training)
+        source = id(module) if model.has_weights else 0
+        return _cached_fact(
+            Kind.FORWARD, False, size[0], source, origin=size[1], training=module.training
+        )
 
     def _weigh(self, start_ns: int, end_ns: int) -> None:
         window = self._window
@@ -169,31 +175,31 @@ class ModuleCalls:
         window[1] += 1
         window[2] += end_ns - start_ns
 
-    def before_backward(self) -> Learnt:
-        if self.light is not None:
-            if learnt := self.light.learnt():
-                return learnt
+    def before_backward(self) -> BackwardSizes:
+        if self.backed_off is not None:
+            if sizes := self.backed_off.take_sizes():
+                return sizes
             self.time_again()  # a model that we do not know has run
         recorder, (began_ns, calls, calls_ns, steps) = process.recorder, self._window
         self._window[3] += 1
         if calls >= _WINDOW and recorder is not None:
             self._window = [0, 0, 0, 0]
-            dear = calls * _CALL_COST_NS > 0.01 * (recorder.clock() - began_ns)
+            costly = calls * _CALL_COST_NS > 0.01 * (recorder.clock() - began_ns)
             small = calls_ns < calls * _SMALL_NS and calls >= _CALLS_A_STEP * (steps + 1)
             models = [(reference(), model) for reference, model in self._models.values()]
             alone = process.rank is None  # among ranks, all of a rank's work has to show
-            if dear and small and alone and not any(model.compiled for _, model in models):
+            if costly and small and alone and not any(model.compiled for _, model in models):
                 self.pause()
-                self.light = LightWatch(self._phases, models)
+                self.backed_off = BackedOffCalls(self._phases, models)
                 recorder.untimed.add("forward")
                 if not torch_state.cuda_initialized():  # each `.to("cpu")` would only cost
                     self.time_copies(False)
         return self.sizes.take()
 
     def time_again(self) -> None:
-        light, self.light = self.light, None
-        if light is not None:
-            light.remove()
+        backed_off, self.backed_off = self.backed_off, None
+        if backed_off is not None:
+            backed_off.remove()
             self.time_copies(True)
-            if self._phases.busy is None:
+            if self._phases.running is None:
                 self.resume()

@@ -12,7 +12,7 @@ from otel_steptime.torch_state import is_tensor
 _MAX_CALLS = 8  # more for one backward pass is a rollout, where no input is the batch
 _FIRST = "the first dimension of the model's input"
 _SECOND = "the second dimension of the model's sequence-first input"
-Learnt = tuple[Size, int | None]  # see `CallSizes.take`
+BackwardSizes = tuple[Size, int | None]  # see `CallSizes.take`
 _UNCLEAR: Size = None, "nothing: the model's inputs disagree on the batch size"
 
 
@@ -21,8 +21,8 @@ class Model:
 
     def __init__(self, module: Any) -> None:
         nn, parts = sys.modules["torch.nn"], list(module.modules())
-        self.learns = next(module.parameters(), None) is not None
-        self.embeds = any(isinstance(part, nn.Embedding) for part in parts)
+        self.has_weights = next(module.parameters(), None) is not None
+        self.has_embedding = any(isinstance(part, nn.Embedding) for part in parts)
         self.compiled = any(
             hasattr(type(part), "dynamo_ctx") or "dynamo_ctx" in vars(part) for part in parts
         )
@@ -36,7 +36,9 @@ class Model:
 
     def size(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Size:
         first = args[0] if args else None
-        if not self.learns or (is_tensor(first) and args[0].ndim < 2 and not self.embeds):
+        if not self.has_weights or (
+            is_tensor(first) and args[0].ndim < 2 and not self.has_embedding
+        ):
             return NO_SIZE  # a loss, whose input may be flattened, or one sample with no batch
         if self.batch_dimension == 0 and len(args) == 1 and not kwargs and is_tensor(first):
             return (int(args[0].size(0)), _FIRST) if args[0].ndim > 1 else NO_SIZE
@@ -49,7 +51,7 @@ class Model:
         return amount, _FIRST if origin == FIRST_DIMENSION else origin
 
     def tokens(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, str] | None:
-        if not self.embeds:
+        if not self.has_embedding:
             return None
         first = args[0] if args else None
         return tokens_in(first if isinstance(first, Mapping) else {"input_ids": first, **kwargs})
@@ -89,7 +91,7 @@ class CallSizes:
         elif size[1]:  # a replay buffer is being filled: the latest calls matter
             sizes[_MAX_CALLS + 1 :] = [size]
 
-    def take(self) -> Learnt:
+    def take(self) -> BackwardSizes:
         """The batch that a backward pass learns from, and the sum over its model's calls.
 
         That is the first model's largest input. Smaller ones chose an action.

@@ -65,7 +65,7 @@ class Phases:
         self.watchers: list[Watcher] = []
         self.thread = get_ident()
         self.begun = 0
-        self.busy: str | None = None
+        self.running: str | None = None
         self.phase: Section | None = None
         self.has_optimizer = False  # one has been seen to step
         self.patches = Patches()
@@ -94,14 +94,14 @@ class Phases:
         """Begin a phase, unless one is running. If so, `leave` must follow."""
         if not self.watchers or get_ident() != self.thread:
             return False
-        if self.busy == "optimizer" and self._fact is None and name in _ENDS_AN_UPDATE:
+        if self.running == "optimizer" and self._fact is None and name in _ENDS_AN_UPDATE:
             self.leave()  # its step runs the model, or has raised, and PyTorch has no hook for that
-        if self.busy and self.is_busy(fetching=name == "data"):
+        if self.running and self.still_running(fetching=name == "data"):
             return False
         if (recorder := process.recorder or process.start()) is None:
             return False
         try:
-            self.busy, self._fact = name, fact
+            self.running, self._fact = name, fact
             self.begun += 1
             if name != "optimizer":
                 self.calls.pause()
@@ -132,7 +132,7 @@ class Phases:
     def _leave(
         self, phase: Section | None, error: BaseException | None, fact: Fact | None, happened: bool
     ) -> None:
-        self.busy, recorder = None, process.recorder
+        self.running, recorder = None, process.recorder
         self.calls.resume()
         if phase is None or recorder is None or phase.end_ns is not None:
             return
@@ -160,18 +160,18 @@ class Phases:
         except Exception as error:
             _GUARD.caught(error)
 
-    def is_busy(self, *, fetching: bool = False) -> bool:
+    def still_running(self, *, fetching: bool = False) -> bool:
         if self.calls.module is not None and get_ident() == self.thread:
-            if not self.calls.is_running():
+            if not self.calls.is_on_stack():
                 self.leave(None, Fact(Kind.CTRL_C), happened=False)
             elif fetching:  # this module is a trainer, with the loop in its `forward`
                 self._fact = None
                 self.leave(happened=False)
-        return self.busy is not None
+        return self.running is not None
 
     def tell_fetched(self, batch: Any, fact: Fact) -> None:
-        if self.calls.light:
-            self.calls.light.mode = None
+        if self.calls.backed_off:
+            self.calls.backed_off.mode = None
         for watcher in self.watchers[-1:] if fact.kind is Kind.FETCH else ():
             with _GUARD:
                 watcher.fetched(batch, fact)

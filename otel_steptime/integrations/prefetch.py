@@ -57,7 +57,7 @@ class Prefetching:
     def _taking(self, original: Any) -> Any:
         def take(carrier: Any, *args: Any, **kwargs: Any) -> Any:
             phases, recorder = self._phases, process.recorder
-            idle = recorder and get_ident() == phases.thread and not phases.busy
+            idle = recorder and get_ident() == phases.thread and not phases.running
             began = recorder.edge() if recorder and idle else None
             try:
                 item = original(carrier, *args, **kwargs)

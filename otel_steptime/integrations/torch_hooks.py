@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from otel_steptime.integrations.phases import Phases
 
 _GUARD = guard("the automatic instrumentation")
-_fact = functools.lru_cache(256)(Fact)  # most steps have the same ones
+_cached_fact = functools.lru_cache(256)(Fact)  # most steps have the same ones
 
 
 class TorchHooks:
@@ -37,9 +37,11 @@ class TorchHooks:
         self._phases = phases
         self._optimizer: Any = None  # the outermost one that is stepping
         self._depth = 0
-        self._quick_since: int | None = None  # of an update with no phase, once we have backed off
+        self._brief_start_ns: int | None = (
+            None  # of an update with no phase, once we have backed off
+        )
         self._stepped_in_backward = False
-        self._gradient: object = None  # the state that the last backward pass left one in
+        self._gradient_state: object = None  # the state that the last backward pass left one in
 
     def install(self, torch: Any) -> None:
         phases, patches, eager = self._phases, self._phases.patches, torch.compiler.disable
@@ -60,7 +62,7 @@ class TorchHooks:
         time_copies(True)
         phases.calls.time_copies = time_copies
         patches.on_undo(copies.undo)
-        patches.wrap(torch.export, "export", self._unwatched)
+        patches.wrap(torch.export, "export", self._without_module_hook)
 
         hooks = importlib.import_module("torch.optim.optimizer")
         patches.on_undo(hooks.register_optimizer_step_pre_hook(eager(self._before_step)).remove)
@@ -75,12 +77,12 @@ class TorchHooks:
         phases = self._phases
 
         def backward(*args: Any, **kwargs: Any) -> Any:
-            light = phases.has_optimizer and phases.calls.light
-            quick = light and light.recorder()
-            entered = not quick and phases.enter("backward", _fact(Kind.BACKWARD))
+            backed_off = phases.has_optimizer and phases.calls.backed_off
+            brief = backed_off and backed_off.brief_recorder()
+            entered = not brief and phases.enter("backward", _cached_fact(Kind.BACKWARD))
             try:
-                if quick:
-                    return self._quick_backward(quick, original, args, kwargs)
+                if brief:
+                    return self._brief_backward(brief, original, args, kwargs)
                 fact = self._backward_fact() if entered else None
                 result = original(*args, **kwargs)
                 if entered:
@@ -95,16 +97,16 @@ class TorchHooks:
 
         return backward
 
-    def _quick_backward(self, recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
+    def _brief_backward(self, recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
         fact, start_ns = self._backward_fact(), recorder.clock()
         try:
-            self._phases.busy = "backward"
+            self._phases.running = "backward"
             result = original(*args, **kwargs)
         except BaseException as error:
             hide_our_frame(error)
             raise
         finally:
-            self._phases.busy = None
+            self._phases.running = None
         recorder.tape.append(("backward", start_ns, recorder.clock(), fact, None))
         if self._stepped_in_backward:
             self._after_backward()
@@ -113,9 +115,13 @@ class TorchHooks:
     def _backward_fact(self) -> Fact:
         calls, cleared = self._phases.calls, False
         (size, origin), total = calls.before_backward()
-        if not self._phases.has_optimizer and calls.learner is not None and self._gradient:
-            cleared = torch_state.gradient_state(calls.learner) != self._gradient
-        return _fact(Kind.BACKWARD, True, size, origin=origin, total=total, cleared=cleared)
+        if (
+            not self._phases.has_optimizer
+            and calls.watched_weight is not None
+            and self._gradient_state
+        ):
+            cleared = torch_state.gradient_state(calls.watched_weight) != self._gradient_state
+        return _cached_fact(Kind.BACKWARD, True, size, origin=origin, total=total, cleared=cleared)
 
     def _after_backward(self) -> None:
         phases, recorder = self._phases, process.recorder
@@ -123,8 +129,8 @@ class TorchHooks:
             self._stepped_in_backward = False
             Remark(Fact(Kind.UPDATE)).post()
             recorder.between_steps(recorder.clock())
-        if not phases.has_optimizer and phases.calls.learner is not None:
-            self._gradient = torch_state.gradient_state(phases.calls.learner)
+        if not phases.has_optimizer and phases.calls.watched_weight is not None:
+            self._gradient_state = torch_state.gradient_state(phases.calls.watched_weight)
 
     def _scaler_step(self, original: Any) -> Any:
         """A step that the scaler skips is a step too."""
@@ -132,7 +138,7 @@ class TorchHooks:
 
         def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             phases.has_optimizer = True
-            entered = phases.enter("optimizer", _fact(Kind.UPDATE))
+            entered = phases.enter("optimizer", _cached_fact(Kind.UPDATE))
             try:
                 result = original(scaler, optimizer, *args, **kwargs)
                 if entered:
@@ -149,25 +155,25 @@ class TorchHooks:
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         phases = self._phases
         phases.has_optimizer = True
-        if phases.busy == "backward":  # on autograd's thread, if it has one
+        if phases.running == "backward":  # on autograd's thread, if it has one
             self._stepped_in_backward = True
         if get_ident() != phases.thread:
             return None
         if self._optimizer is not None and _is_inside_a_step():  # a wrapper, or a subclass
             self._depth += optimizer is self._optimizer
             return None
-        if phases.busy == "optimizer" and self._optimizer is not None:  # that step has raised
+        if phases.running == "optimizer" and self._optimizer is not None:  # that step has raised
             phases.leave()
-        if phases.busy and phases.is_busy():
+        if phases.running and phases.still_running():
             return None
-        self._optimizer, self._depth, self._quick_since = optimizer, 1, None
+        self._optimizer, self._depth, self._brief_start_ns = optimizer, 1, None
         if len(args) > 1 or kwargs:
             with _GUARD:
                 if wrapped := with_closure_wrapped(args, kwargs, self._outside_the_optimizer):
                     return wrapped
-        quick = phases.calls.light and phases.calls.light.recorder()
-        self._quick_since = quick.clock() if quick else None
-        if not quick:
+        brief = phases.calls.backed_off and phases.calls.backed_off.brief_recorder()
+        self._brief_start_ns = brief.clock() if brief else None
+        if not brief:
             phases.enter("optimizer")
         return None
 
@@ -187,11 +193,14 @@ class TorchHooks:
             if not self._depth:
                 self._optimizer = None
                 recorder = process.recorder
-                if self._quick_since is not None and recorder and recorder.inferring:
-                    times, readings = (self._quick_since, recorder.clock()), recorder.read_probes()
+                if self._brief_start_ns is not None and recorder and recorder.inferring:
+                    times, readings = (
+                        (self._brief_start_ns, recorder.clock()),
+                        recorder.read_probes(),
+                    )
                     recorder.tape.append(("optimizer", *times, _update(optimizer), readings))
                     recorder.between_steps(times[1])
-                elif phases.busy == "optimizer" or phases.enter("optimizer"):  # it ran the model
+                elif phases.running == "optimizer" or phases.enter("optimizer"):  # it ran the model
                     phases.leave(fact=_update(optimizer))
 
     def _saving(self, original: Any) -> Any:
@@ -213,7 +222,7 @@ class TorchHooks:
         timed = phases.timing("to_device", original)
 
         def copy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            idle = not (torch_state.compiling() or phases.busy)
+            idle = not (torch_state.compiling() or phases.running)
             uploads = idle and _uploads(tensor, args, kwargs, always)
             try:
                 return (timed if uploads else original)(tensor, *args, **kwargs)
@@ -223,12 +232,12 @@ class TorchHooks:
 
         return InstanceOnly(original, copy)
 
-    def _unwatched(self, original: Any) -> Any:
+    def _without_module_hook(self, original: Any) -> Any:
         """For a call that traces a module, and would trace our hook with it."""
         phases = self._phases
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            idle, phases.busy = not phases.busy, phases.busy or "export"
+            idle, phases.running = not phases.running, phases.running or "export"
             phases.calls.time_again()
             phases.calls.pause()
             try:
@@ -251,7 +260,7 @@ def _is_inside_a_step() -> bool:
 
 def _update(optimizer: Any) -> Fact:
     try:  # by its first parameter, which is the same for an optimizer and for whatever wraps it
-        return _fact(Kind.UPDATE, source=id(optimizer.param_groups[0]["params"][0]))
+        return _cached_fact(Kind.UPDATE, source=id(optimizer.param_groups[0]["params"][0]))
     except Exception as error:  # a wrapper that is not set up yet
         pass_on_interrupt(error)
         return Fact(Kind.UPDATE)

@@ -110,23 +110,23 @@ class PassSizes:
     """The batches of one pass over a loader, whose own batch size is the best evidence."""
 
     def __init__(self, loader: Any) -> None:
-        self._full: int | None = None
-        self._left: int | None = None  # samples, where the loader can tell
-        self._place: int | None = None  # which of a batch's candidates is its size
+        self._batch_size: int | None = None
+        self._samples_left: int | None = None  # samples, where the loader can tell
+        self._size_index: int | None = None  # which of a batch's candidates is its size
         with ignoring(Exception):
             sampler = loader.batch_sampler
             if type(sampler.batch_size) is int and not getattr(sampler, "split_batches", False):
-                self._full = sampler.batch_size
-                self._left = len(sampler.sampler)
+                self._batch_size = sampler.batch_size
+                self._samples_left = len(sampler.sampler)
 
     def of(self, batch: Any) -> Size:
-        if self._full is None:
+        if self._batch_size is None:
             return size_of(batch)
-        expected = min(self._full, self._left or self._full)
-        self._left = self._left and self._left - expected
+        expected = min(self._batch_size, self._samples_left or self._batch_size)
+        self._samples_left = self._samples_left and self._samples_left - expected
         try:
             first = batch[0] if type(batch) in (list, tuple) and batch else batch
-            if self._place == 0 and is_tensor(first) and first.shape[:1] == (expected,):
+            if self._size_index == 0 and is_tensor(first) and first.shape[:1] == (expected,):
                 return expected, _LOADER
             return self._reconcile(_Parts(batch), expected)
         except Exception as error:
@@ -138,10 +138,10 @@ class PassSizes:
         if parts.stated and parts.stated[0] == expected:
             return expected, _LOADER
         if expected in candidates:
-            self._place = candidates.index(expected)
+            self._size_index = candidates.index(expected)
             return expected, _LOADER
         # Fewer than that: a stream's last batch, or a collate function that drops bad samples.
-        if self._place is not None and self._place < len(candidates):
-            return min(int(candidates[self._place]), expected), _LOADER
+        if self._size_index is not None and self._size_index < len(candidates):
+            return min(int(candidates[self._size_index]), expected), _LOADER
         own = parts.size()
         return own if 1 < (own[0] or 0) < expected else (expected, _LOADER)

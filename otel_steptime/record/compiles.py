@@ -22,7 +22,7 @@ class Compilation(Section):
         self.noted().always_export = True
 
 
-class _Record:
+class _CompileDetails:
     """PyTorch's record of a compilation, which exists only once that is over."""
 
     def __init__(self, section: Section) -> None:
@@ -57,8 +57,8 @@ class CompileProbe:
         self._clock = clock
         self._total = (0,)
         self._began_ns: int | None = None
-        self._running: dict[int, tuple[Section, _Record]] = {}  # by thread
-        self._latest: _Record | None = None
+        self._running: dict[int, tuple[Section, _CompileDetails]] = {}  # by thread
+        self._latest: _CompileDetails | None = None
 
     def start(self) -> None:
         """Call it now and then: the compiler is imported late, and its `reset` removes us."""
@@ -77,7 +77,7 @@ class CompileProbe:
                 if self._latest:
                     self._latest.poll()
                 section = Compilation()
-                self._running[threading.get_ident()] = section.__enter__(), _Record(section)
+                self._running[threading.get_ident()] = section.__enter__(), _CompileDetails(section)
 
     def _ended(self, *_: Any) -> None:
         with _GUARD:
@@ -88,5 +88,5 @@ class CompileProbe:
                 )
             if running := self._running.pop(threading.get_ident(), None):
                 section, self._latest = running
-                section.noted().downloads += (self._latest,)
+                section.noted().pending_values += (self._latest,)
                 section.finish()

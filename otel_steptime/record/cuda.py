@@ -13,7 +13,7 @@ from otel_steptime.diagnostics import on_own_thread
 
 LOST = object()  # in place of a value that the device never delivered
 _POLL_S = 0.0005
-_EAGER_LOOKS = 40  # at which device the job uses. After them, one a second
+_EAGER_CHECKS = 40  # at which device the job uses. After them, one a second
 
 
 class AllocatorStats(NamedTuple):
@@ -49,8 +49,8 @@ class CudaDevice:
         self.name: str | None = None
         self.used: set[int] = set()  # all on which the job has held memory
         self._wanted = index
-        self._looks = 0
-        self._look_at = 0.0
+        self._checks = 0
+        self._next_check_s = 0.0
 
     in_use = staticmethod(torch_state.cuda_initialized)
 
@@ -63,14 +63,14 @@ class CudaDevice:
 
     def choose(self) -> int | None:
         """The device with the most memory reserved. A context proves little: any call makes one."""
-        if self._looks >= _EAGER_LOOKS and time.monotonic() < self._look_at:
+        if self._checks >= _EAGER_CHECKS and time.monotonic() < self._next_check_s:
             return self.index
         cuda = modules["torch.cuda"]
-        self._look_at = time.monotonic() + 1
+        self._next_check_s = time.monotonic() + 1
         touched = [i for i in range(cuda.device_count()) if torch_state.has_cuda_context(i)]
         reserved = {index: allocator_stats(index).reserved_bytes for index in touched}
         self.used |= {index for index in touched if reserved[index]}
-        self._looks += bool(self.used)
+        self._checks += bool(self.used)
         if self._wanted is not None:
             touched = [self._wanted] if self._wanted in touched else []
         current = cuda.current_device()

@@ -32,7 +32,7 @@ class DeviceTimer:
         self._sync = sync
         self._owner: threading.Thread | None = None
         self.owner_id: int | None = None
-        self._owner_steps = False
+        self._owner_runs_loop = False
         self._timelines: list[Timeline] = []
 
     @property
@@ -41,7 +41,7 @@ class DeviceTimer:
 
     def choose(self, *, step: bool) -> None:
         """Look at which device and stream the job uses. Each step does, and sections follow it."""
-        in_loop = self._owner_steps and threading.get_ident() == self.owner_id and self.used
+        in_loop = self._owner_runs_loop and threading.get_ident() == self.owner_id and self.used
         if not (in_loop or (self.device.in_use() and self._claim(step))) or self.device.capturing():
             return
         stream = self.device.stream(choose=True)
@@ -53,7 +53,7 @@ class DeviceTimer:
         self.used = True
 
     def begin(self, in_step: bool = True, top_level: bool = False) -> Mark | None:
-        if not in_step and (not self.used or (top_level and not self._owner_steps)):
+        if not in_step and (not self.used or (top_level and not self._owner_runs_loop)):
             self.choose(step=False)
         if not self.used:
             return None
@@ -102,10 +102,10 @@ class DeviceTimer:
         if thread is not self._owner:
             if isinstance(thread, OwnThread):
                 return False
-            if self._owner and self._owner.is_alive() and (self._owner_steps or not step):
+            if self._owner and self._owner.is_alive() and (self._owner_runs_loop or not step):
                 return False
-            self._owner, self.owner_id, self._owner_steps = thread, thread.ident, False
-        self._owner_steps |= step
+            self._owner, self.owner_id, self._owner_runs_loop = thread, thread.ident, False
+        self._owner_runs_loop |= step
         return True
 
     def _synchronize(self, host_ns: int) -> Mark:

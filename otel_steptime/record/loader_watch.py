@@ -37,7 +37,7 @@ class LoaderWatch:
             loader.num_workers, loader.persistent_workers, loader.batch_size, length
         )
         self._arrived: defaultdict[int, deque[tuple[int, MadeBatch]]] = defaultdict(_queue)
-        self._turn = 0
+        self._next_worker = 0
         process.loader_watches[id(self)] = self
 
     @staticmethod
@@ -73,10 +73,10 @@ class LoaderWatch:
             if undo:
                 undo()
 
-    def forget(self) -> None:
+    def begin_pass(self) -> None:
         """At a pass's start: what the last one left was never used."""
         self._arrived.clear()
-        self._turn = 0
+        self._next_worker = 0
 
     def arrive(self, batch: Any, made: MadeBatch) -> Any:
         self._arrived[made.worker or 0].append((id(batch), made))
@@ -89,9 +89,9 @@ class LoaderWatch:
             return None
         count = max(1, self.facts.workers)
         worker = min(
-            waiting, key=lambda w: (waiting[w][0][0] != id(batch), (w - self._turn) % count)
+            waiting, key=lambda w: (waiting[w][0][0] != id(batch), (w - self._next_worker) % count)
         )
-        self._turn = worker + 1
+        self._next_worker = worker + 1
         return waiting[worker].popleft()[1]
 
 

@@ -98,7 +98,7 @@ class Source(Generic[T]):
         ):
             self._iterator = iter(self._iterable)
             if watch:
-                watch.forget()
+                watch.begin_pass()
             return self.take()
 
     def fetch(self, recorder: Recorder) -> T:
@@ -113,7 +113,7 @@ class Source(Generic[T]):
             first = self._iterator is None
             item = self.take(recorder)
             if item is EMPTY:
-                wait._cut_short = True
+                wait._may_stop_twice = True
                 wait.finish(outcome=Outcome.DISCARDED)
             elif first or self._watch or recorder.on_batch:
                 note_fetch(wait, self._watch, item, first=first)
@@ -242,7 +242,7 @@ class Steps(Fetches[T]):
 
 
 class _LoopStep(OpenEndedStep):
-    _cut_short = True  # the loop ends its step whether or not something else already has
+    _may_stop_twice = True  # the loop ends its step whether or not something else already has
 
     def __init__(self, loop: Steps[Any], number: int | None, site: CallSite) -> None:
         super().__init__(loop._name, number, None, loop._pause)

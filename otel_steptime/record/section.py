@@ -59,9 +59,9 @@ class Section(LazySpan):
     __slots__ = ("_entered", "_recorder")
 
     _attributes: Mapping[str, Any] | None = None
-    _origin: Section | None = None  # the section that this one is a copy of
+    _copy_of: Section | None = None  # the section that this one is a copy of
     _ranges: profiler.Ranges | None = None
-    _cut_short = False  # something else ended it, so its own stop is no mistake
+    _may_stop_twice = False  # something else ended it, so its own stop is no mistake
     becomes_current = True
     reads_before = reads_after = False  # the probes, since a step may begin or end there
     needs_stop = True  # whether it is up to the user to end it
@@ -201,8 +201,8 @@ class Section(LazySpan):
 
     def _enter_copy(self: S) -> S:
         again = self.copy()
-        again._origin = self
-        self._again = again.__enter__()  # only once it runs: other threads look here
+        again._copy_of = self
+        self._latest_copy = again.__enter__()  # only once it runs: other threads look here
         return again
 
     def start(self: S) -> S:
@@ -236,7 +236,11 @@ class Section(LazySpan):
         if error is not None and not isinstance(error, Exception):  # Ctrl-C, or an exit
             error, outcome = None, _INTERRUPTED
         inside = self._running_inside()
-        if self.end_ns is not None and not self._cut_short and self._recorder is process.recorder:
+        if (
+            self.end_ns is not None
+            and not self._may_stop_twice
+            and self._recorder is process.recorder
+        ):
             self._warn_not_running()
         try:
             for leftover in inside or ():
@@ -254,16 +258,16 @@ class Section(LazySpan):
 
     def abandon(self) -> None:
         """End it as interrupted, however far an earlier attempt to end it has got."""
-        self._cut_short = True
+        self._may_stop_twice = True
         self.finish(outcome=_INTERRUPTED)
 
     def cut_short(self) -> None:
         """End it from outside, and leave the context and what is inside it alone."""
-        self._cut_short = True
+        self._may_stop_twice = True
         self._close(_INTERRUPTED, None)
 
     def disown(self) -> None:
-        self._cut_short = True
+        self._may_stop_twice = True
         self.end_ns = self.start_ns
 
     def _running_inside(self) -> list[Section] | None:
@@ -283,11 +287,11 @@ class Section(LazySpan):
         return None if inside and self.end_ns is not None else inside
 
     def _running_copy(self) -> Section:
-        latest = cast("Section | None", self._again)
+        latest = cast("Section | None", self._latest_copy)
         if latest is None or latest.outer is None:
             return self
         section: Any = latest._recorder.innermost()
-        while section is not None and self not in (section, section._origin):
+        while section is not None and self not in (section, section._copy_of):
             section = section.parent
         return section or latest
 
@@ -322,7 +326,7 @@ def _suspend_inside(section: Section) -> Callable[[], None]:
 
     def resume() -> None:
         for each in reversed(suspended):
-            (each._origin or each).__enter__()
+            (each._copy_of or each).__enter__()
 
     return resume
 

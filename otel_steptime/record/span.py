@@ -21,19 +21,19 @@ class LazySpan(Block, Span):
     __slots__ = ()
 
     _recorder: Recorder
-    _again: LazySpan | None = None  # a section is entered once: a copy stands in after that
+    _latest_copy: LazySpan | None = None  # a section is entered once: a copy stands in after that
 
     def _live_notes(self) -> Notes | None:
-        return (self._again or self).noted() if self.is_recording() else None
+        return (self._latest_copy or self).noted() if self.is_recording() else None
 
     def is_recording(self) -> bool:
         if compiling():
             return False
-        span = self._again or self
+        span = self._latest_copy or self
         return span.outer is not None and span.end_ns is None
 
     def get_span_context(self) -> SpanContext:
-        span = self._again or self
+        span = self._latest_copy or self
         if span.outer is None:
             return INVALID_SPAN_CONTEXT
         return span._recorder.span_context(span)
@@ -59,7 +59,7 @@ class LazySpan(Block, Span):
             timestamp = None
         clean: dict[str, Any] = {}
         values.copy_attributes(notes, attributes or {}, clean)
-        recorder = (self._again or self)._recorder
+        recorder = (self._latest_copy or self)._recorder
         event = (describe(name), clean, timestamp or recorder.clock() + recorder.epoch_ns)
         notes.events = (*notes.events[1 - MAX_EVENTS :], event)
 

@@ -11,17 +11,17 @@ S = TypeVar("S", bound="Stopwatch")
 
 
 class Stopwatch(Section):
-    _unrecorded_ns = 0
+    _host_start_ns = 0
 
     def run(self: S) -> S:
         self.plain = False
-        self._unrecorded_ns = time.perf_counter_ns()
+        self._host_start_ns = time.perf_counter_ns()
         return self.__enter__()
 
     def read(self) -> float:
         """End it, and return its seconds. With no run, they are the host's."""
         if not self.is_recording():
-            return (time.perf_counter_ns() - self._unrecorded_ns) / 1e9
+            return (time.perf_counter_ns() - self._host_start_ns) / 1e9
         self.finish()
         timer, began, ended = self._recorder.device_timer, self.start_mark, self.end_mark
         if timer is None or ended is None or ended.fallback:
@@ -37,4 +37,4 @@ class NamedTimer(Stopwatch):
     """It never becomes the current section, so several may overlap."""
 
     becomes_current = False
-    _cut_short = True  # it may be reset after its run has ended
+    _may_stop_twice = True  # it may be reset after its run has ended

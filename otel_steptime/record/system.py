@@ -68,7 +68,7 @@ class SystemProbe:
     def __init__(self) -> None:
         self._threads: dict[int, ThreadReadings] = {}
         self._latest = (0, 0, 0, 0)
-        self._latest_by, self._read_ns = 0, 0
+        self._latest_thread, self._read_ns = 0, 0
         self._throttled_ns = self._throttling_read_ns = 0
         self._cgroup: _OpenFile | None = None
 
@@ -82,7 +82,7 @@ class SystemProbe:
 
     def read(self) -> tuple[int, int, int, int]:
         now_ns, thread = time.perf_counter_ns(), get_ident()
-        if now_ns - self._read_ns < _SAME_MOMENT_NS and thread == self._latest_by:
+        if now_ns - self._read_ns < _SAME_MOMENT_NS and thread == self._latest_thread:
             return self._latest
         readings = self._threads.get(thread)
         if readings is None:
@@ -93,7 +93,7 @@ class SystemProbe:
             self._throttling_read_ns = now_ns
             if found := re.search(rb"throttled_(usec|time) (\d+)", self._cgroup.read()):
                 self._throttled_ns = int(found[2]) * (1000 if found[1] == b"usec" else 1)
-        self._latest, self._latest_by = (*readings.read(), self._throttled_ns), thread
+        self._latest, self._latest_thread = (*readings.read(), self._throttled_ns), thread
         self._read_ns = now_ns
         return self._latest
 

@@ -119,7 +119,7 @@ class Notes:
     links: tuple[Link, ...] = ()
     status: Status | None = None
     always_export = False
-    downloads: tuple[Pending, ...] = ()
+    pending_values: tuple[Pending, ...] = ()
 
     counts: Mapping[str, float] = {}
     uncounted: frozenset[str] = frozenset()  # units whose amount is unknown
