@@ -141,7 +141,7 @@ class _Judge:
         following = self._following(at) if kind == "eval" else fact
         if following is None:
             return None
-        if caller not in memory.callers:
+        if caller not in memory.callers:  # `|=` copies the set, so it is done only when needed
             memory.callers |= {caller}
         memory.restart_due = not memory.begun
         if kind == "rollout":

@@ -134,20 +134,24 @@ class StepPlacer:
             for section in block.ancestors() if block.parent else ():
                 self._adopt(section)
             if block.notes is not None and block.notes.always_export and block.notes.failed:
-                for step in [self._open_steps[loop] for loop in _LOOPS if loop in self._open_steps][
-                    :1
-                ]:
+                step = self._open_steps.get("eval") or self._open_steps.get("train")
+                if step is not None:
                     step.saw_error |= block.step is None or block.is_step
             if self._step_ends and self._step_ends.pop(block, None) is not None:
-                for loop in [loop for loop in ("rollout", *_LOOPS) if self._home(loop) is block]:
-                    outcome = Outcome.DISCARDED if loop == "train" else Outcome.DONE
-                    self._close(loop, self._end_edge(block), outcome)
+                self._close_steps_in(block)
             self._out.append(block)
             if self._last_block and block is self._last_block.get("eval"):
                 self._close("eval", self._end_edge(block), Outcome.DONE)
             if self._last_block and block is self._last_block.get("train"):
                 self._close("train", end := self._end_edge(block), Outcome.DONE)
                 self._begin("train", block, end)
+
+    def _close_steps_in(self, section: Block) -> None:
+        """End the steps that are open in a section that has ended."""
+        for loop in ("rollout", *_LOOPS):
+            if loop in self._open_steps and self._open_steps[loop].parent is section:
+                outcome = Outcome.DISCARDED if loop == "train" else Outcome.DONE
+                self._close(loop, self._end_edge(section), outcome)
 
     def _apply_role(self, block: Block, role: Role) -> None:
         loop = role.loop
@@ -206,11 +210,8 @@ class StepPlacer:
     def _end_edge(self, block: Block) -> Edge:
         return block.end_ns or 0, block.end_mark, self._readings
 
-    def _home(self, loop: str) -> object:
-        """The section around a loop's open step. Without such a step, something that is none."""
-        return self._open_steps[loop].parent if loop in self._open_steps else self
-
     def _adopt(self, block: Block) -> None:
+        """Put a block inside the open step that has the same parent, if it began in that step."""
         step = self._open_steps.get("eval") or self._open_steps.get("rollout")
         if step is None or step is block or step.parent is not block.parent:
             step = self._open_steps.get("train")
@@ -234,7 +235,7 @@ class StepPlacer:
         if loop not in self._open_steps:
             return
         first = block
-        while first.parent is not None and first.parent is not self._home(loop):
+        while first.parent is not None and first.parent is not self._open_steps[loop].parent:
             first = first.parent
         self._close(loop, self._start_edge(first), outcome)
 
@@ -272,7 +273,7 @@ class StepPlacer:
             if role.ends_eval and steps.pop("eval", None):
                 numbers["eval"] += 1
             if role.drops_train:
-                steps.pop("train", Outcome.DISCARDED)
+                steps.pop("train", None)
             numbers["train"] += role.ends_train
             if role.loop and role.loop != "rollout" and (role.ends_train or role.loop not in steps):
                 number, numbering = numbers[role.loop], self._recorder.loops[role.loop]

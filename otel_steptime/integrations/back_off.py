@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from otel_steptime import torch_state
 from otel_steptime.diagnostics import guard
-from otel_steptime.integrations.inputs import CallSizes, BackwardSizes, Model
+from otel_steptime.integrations.inputs import BackwardSizes, CallSizes, Model
 from otel_steptime.process import process
 from otel_steptime.record.batch_size import Size
 from otel_steptime.record.recorder import Recorder
@@ -56,11 +56,8 @@ class BackedOffCalls:
         recorder = process.recorder
         if recorder is None or recorder.inferring != get_ident() or recorder.open:
             return None
-        return (
-            None
-            if self._phases.running or (recorder.device_timer and recorder.device_timer.used)
-            else recorder
-        )
+        timer = recorder.device_timer
+        return None if self._phases.running or (timer and timer.used) else recorder
 
     def _note(
         self, model: Model, sizes: dict[Any, tuple[int, Size]], module: Any, args: Any

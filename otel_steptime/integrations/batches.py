@@ -7,7 +7,6 @@ import itertools
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,7 @@ from otel_steptime.diagnostics import guard, hide_our_frame
 from otel_steptime.integrations.prefetch import Prefetching
 from otel_steptime.process import process
 from otel_steptime.record.batch_size import PassSizes
-from otel_steptime.record.loader_watch import LoaderWatch, note_fetch
+from otel_steptime.record.loader_watch import LoaderWatch, note_fetch, starting_pass
 from otel_steptime.record.remarks import Remark
 from otel_steptime.record.tape import Edge, Fact, Kind
 
@@ -32,7 +31,7 @@ class Loaders:
 
     def __init__(self, phases: Phases) -> None:
         self.phases = phases
-        self.prefetching = Prefetching(phases, phases.patches)
+        self.prefetching = Prefetching(phases)
         self._ids = itertools.count(1)  # never used twice, as `id()` may be
         self._known: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -80,7 +79,7 @@ class Loaders:
             watch = LoaderWatch.of(loader) if recorder else None
             try:
                 self._starting.add(thread)
-                with _starting(watch, loader):
+                with starting_pass(watch, loader, process.recorder):
                     iterator = original(loader)
             except BaseException as error:
                 hide_our_frame(error)
@@ -99,12 +98,9 @@ class Loaders:
         return 0, next(self._ids)
 
 
-def _starting(watch: LoaderWatch | None, loader: Any) -> AbstractContextManager[None]:
-    recorder = process.recorder
-    return watch.starting(loader, recorder.clock) if watch and recorder else nullcontext()
-
-
 class Batches(Iterator[Any]):
+    """One pass over a loader. Any attribute that is not its own is the real iterator's."""
+
     _loaders: Loaders
     _sizes: PassSizes
     _watch: LoaderWatch | None
@@ -140,7 +136,7 @@ class Batches(Iterator[Any]):
                 batch = next(self._iterator)
             else:
                 loader, self._unstarted_loader = self._unstarted_loader, None
-                with _starting(self._watch, loader):
+                with starting_pass(self._watch, loader, process.recorder):
                     batch = next(self._iterator)
             size, origin = self._sizes.of(batch)
             gradients = sys.modules["torch"].is_grad_enabled()

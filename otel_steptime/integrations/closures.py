@@ -7,8 +7,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
 
 class _Closure:
     """Stands in for a closure, with its arguments, attributes and signature."""
@@ -41,7 +39,7 @@ class _Closure:
 
 def with_closure_wrapped(
     args: tuple[Any, ...], kwargs: dict[str, Any], around: Callable[[Callable[[], Any]], Any]
-) -> Arguments | None:
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """The arguments of an optimizer's `step`, with `around` about its closure. None without one."""
     if callable(kwargs.get("closure")):
         return args, {**kwargs, "closure": _Closure(kwargs["closure"], around)}

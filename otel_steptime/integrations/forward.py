@@ -7,13 +7,20 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from otel_steptime import torch_state
 from otel_steptime.diagnostics import guard
 from otel_steptime.integrations.back_off import BackedOffCalls
-from otel_steptime.integrations.inputs import CallSizes, BackwardSizes, Model, is_sequence_first
+from otel_steptime.integrations.inputs import (
+    BackwardSizes,
+    CallSizes,
+    Model,
+    is_sequence_first,
+    tokens_of_call,
+)
 from otel_steptime.interrupts import try_from_entry
 from otel_steptime.process import process
 from otel_steptime.record import values
@@ -30,6 +37,16 @@ _WINDOW, _CALL_COST_NS, _SMALL_NS, _CALLS_A_STEP = 100, 40_000, 500_000, 3
 _MAX_MODELS = 1000
 
 
+@dataclass(slots=True)
+class _Window:
+    """The recent timed calls, from which we decide whether to back off."""
+
+    start_ns: int = 0
+    calls: int = 0
+    calls_ns: int = 0
+    backward_passes: int = 0
+
+
 class ModuleCalls:
     """PyTorch's global hook is off inside a phase, which keeps the cost apart from the depth."""
 
@@ -38,7 +55,7 @@ class ModuleCalls:
         self.sizes = CallSizes()
         self.backed_off: BackedOffCalls | None = None  # once we have backed off
         self.watched_weight: Any = None  # a parameter of the latest model that ran with gradients
-        self.time_copies: Callable[[bool], object] = bool
+        self.time_copies: Callable[[bool], object] = lambda on: None  # `TorchHooks` replaces it
         self._phases = phases
         self._global_hooks: dict[int, Any] = {}  # of PyTorch's global hooks
         self._hook: tuple[int, Any] = (0, None)
@@ -47,7 +64,7 @@ class ModuleCalls:
             None  # what the job was handling as the call began
         )
         self._inputs: Any = None  # while a model's layout is being learnt
-        self._window = [0, 0, 0, 0]  # its start, its calls, their time, and its backward passes
+        self._window = _Window()
 
     def install(self, torch: Any) -> Any:
         """Returns what undoes it."""
@@ -75,7 +92,7 @@ class ModuleCalls:
             self.time_again()
             self._global_hooks = {}
             self._models.clear()
-            self.watched_weight, self.sizes, self._window = None, CallSizes(), [0, 0, 0, 0]
+            self.watched_weight, self.sizes, self._window = None, CallSizes(), _Window()
             handle.remove()
 
         return undo
@@ -147,13 +164,16 @@ class ModuleCalls:
                 model, gradients = self._model(module), self._is_grad_enabled()
                 if recorder.inferring is not None:
                     fact = self.fact_of(module, model, gradients, args, kwargs)
-                if model.has_embedding and (tokens := model.tokens(args, kwargs)):
+                if model.has_embedding and (tokens := tokens_of_call(args, kwargs)):
                     values.add_input_tokens(phase.noted(), id(module), gradients, *tokens)
         except Exception as failure:
             _GUARD.caught(failure)
         phases.leave(None if error is self._handled_error else error, fact)
         if fact and recorder and recorder.real_clock and phase and phase.notes is None:
-            self._weigh(phase.start_ns, phase.end_ns or 0)
+            window = self._window
+            window.start_ns = window.start_ns or phase.start_ns
+            window.calls += 1
+            window.calls_ns += (phase.end_ns or 0) - phase.start_ns
 
     def fact_of(self, module: Any, model: Model, gradients: bool, args: Any, kwargs: Any) -> Fact:
         size = model.size(args, kwargs)
@@ -169,26 +189,22 @@ class ModuleCalls:
             Kind.FORWARD, False, size[0], source, origin=size[1], training=module.training
         )
 
-    def _weigh(self, start_ns: int, end_ns: int) -> None:
-        window = self._window
-        window[0] = window[0] or start_ns
-        window[1] += 1
-        window[2] += end_ns - start_ns
-
     def before_backward(self) -> BackwardSizes:
+        """Return the sizes of the calls since the last backward pass, and back off if due."""
         if self.backed_off is not None:
             if sizes := self.backed_off.take_sizes():
                 return sizes
             self.time_again()  # a model that we do not know has run
-        recorder, (began_ns, calls, calls_ns, steps) = process.recorder, self._window
-        self._window[3] += 1
-        if calls >= _WINDOW and recorder is not None:
-            self._window = [0, 0, 0, 0]
-            costly = calls * _CALL_COST_NS > 0.01 * (recorder.clock() - began_ns)
-            small = calls_ns < calls * _SMALL_NS and calls >= _CALLS_A_STEP * (steps + 1)
+        recorder, window = process.recorder, self._window
+        window.backward_passes += 1
+        if window.calls >= _WINDOW and recorder is not None:
+            self._window = _Window()
+            costly = window.calls * _CALL_COST_NS > 0.01 * (recorder.clock() - window.start_ns)
+            small = window.calls_ns < window.calls * _SMALL_NS
+            many = window.calls >= _CALLS_A_STEP * window.backward_passes
             models = [(reference(), model) for reference, model in self._models.values()]
             alone = process.rank is None  # among ranks, all of a rank's work has to show
-            if costly and small and alone and not any(model.compiled for _, model in models):
+            if costly and small and many and alone and not any(m.compiled for _, m in models):
                 self.pause()
                 self.backed_off = BackedOffCalls(self._phases, models)
                 recorder.untimed.add("forward")

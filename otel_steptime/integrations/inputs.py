@@ -10,6 +10,7 @@ from otel_steptime.record.batch_size import FIRST_DIMENSION, NO_SIZE, Size, size
 from otel_steptime.torch_state import is_tensor
 
 _MAX_CALLS = 8  # more for one backward pass is a rollout, where no input is the batch
+_MAX_KEPT = 1000
 _FIRST = "the first dimension of the model's input"
 _SECOND = "the second dimension of the model's sequence-first input"
 BackwardSizes = tuple[Size, int | None]  # see `CallSizes.take`
@@ -30,7 +31,9 @@ class Model:
         self.batch_dimension = None if any(map(is_sequence_first, parts)) else 0
 
     def learn_layout(self, inputs: Any, layer_batch: int) -> None:
-        shape = tuple(_first_tensor(inputs).shape[:2]) if _first_tensor(inputs) is not None else ()
+        """Find the input's batch dimension from the batch size that one of its layers saw."""
+        tensor = _first_tensor(inputs)
+        shape = () if tensor is None else tuple(tensor.shape[:2])
         if shape.count(layer_batch) < 2:
             self.batch_dimension = int(shape[1:] == (layer_batch,))
 
@@ -50,11 +53,10 @@ class Model:
             return _UNCLEAR if origin else NO_SIZE
         return amount, _FIRST if origin == FIRST_DIMENSION else origin
 
-    def tokens(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, str] | None:
-        if not self.has_embedding:
-            return None
-        first = args[0] if args else None
-        return tokens_in(first if isinstance(first, Mapping) else {"input_ids": first, **kwargs})
+
+def tokens_of_call(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, str] | None:
+    first = args[0] if args else None
+    return tokens_in(first if isinstance(first, Mapping) else {"input_ids": first, **kwargs})
 
 
 def tokens_in(batch: Mapping[str, Any]) -> tuple[Any, str] | None:
@@ -75,7 +77,8 @@ def is_sequence_first(module: Any) -> bool:
 
 def _first_tensor(inputs: Any) -> Any:
     values = inputs.values() if isinstance(inputs, Mapping) else inputs
-    return next((value for value in list(values)[:1] if is_tensor(value)), None)
+    first = next(iter(values), None)
+    return first if is_tensor(first) else None
 
 
 class CallSizes:
@@ -86,7 +89,7 @@ class CallSizes:
 
     def add(self, module_id: int, size: Size) -> None:
         sizes = self._calls.setdefault(module_id, [])
-        if size[1] and len(sizes) < 1000:
+        if size[1] and len(sizes) < _MAX_KEPT:
             sizes.append(size)
         elif size[1]:  # a replay buffer is being filled: the latest calls matter
             sizes[_MAX_CALLS + 1 :] = [size]

@@ -172,9 +172,9 @@ class Phases:
     def tell_fetched(self, batch: Any, fact: Fact) -> None:
         if self.calls.backed_off:
             self.calls.backed_off.mode = None
-        for watcher in self.watchers[-1:] if fact.kind is Kind.FETCH else ():
+        if self.watchers and fact.kind is Kind.FETCH:
             with _GUARD:
-                watcher.fetched(batch, fact)
+                self.watchers[-1].fetched(batch, fact)
 
     def timing(self, name: str, original: Any) -> Any:
         fact = Fact(Kind.SAVE) if name == "checkpoint" else None

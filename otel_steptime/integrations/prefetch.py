@@ -10,7 +10,6 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from otel_steptime.diagnostics import hide_our_frame
-from otel_steptime.patches import Patches
 from otel_steptime.process import process
 from otel_steptime.record.tape import Fact, Kind
 
@@ -23,9 +22,8 @@ _MAX_AHEAD = 1024
 class Prefetching:
     """Queues and futures are left alone until a loader is read on another thread."""
 
-    def __init__(self, phases: Phases, patches: Patches) -> None:
+    def __init__(self, phases: Phases) -> None:
         self._phases = phases
-        self._patches = patches
         self._watching = False
         self._fetched: dict[int, Fact] = {}  # by thread: what it is about to hand over
         self._handed: dict[tuple[int, int], Fact] = {}  # by the queue or future, and the item
@@ -33,13 +31,14 @@ class Prefetching:
     def watch(self) -> None:
         if not self._watching and self._phases.watchers:
             self._watching = True
-            self._patches.on_undo(functools.partial(setattr, self, "_watching", False))
+            patches = self._phases.patches
+            patches.on_undo(functools.partial(setattr, self, "_watching", False))
             for owner, give, take in (
                 (queue.Queue, "put", "get"),
                 (Future, "set_result", "result"),
             ):
-                self._patches.wrap(owner, give, self._giving)
-                self._patches.wrap(owner, take, self._taking)
+                patches.wrap(owner, give, self._giving)
+                patches.wrap(owner, take, self._taking)
 
     def fetched(self, fact: Fact) -> None:
         self._fetched[get_ident()] = fact

@@ -22,7 +22,10 @@ from otel_steptime.torch_state import compiling
 _COMPOSES = (("torchvision.transforms", "__call__"), ("torchvision.transforms.v2", "forward"))
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType)
 _MAX_PARTS = 64
-_CALL_COST_NS, _COST_SHARE = 15_000, 0.01  # of timing one transform, and the most that all may take
+# Timing one transform costs about this much. To keep the total under this share of a batch's
+# time, the transforms of some batches are not timed.
+_CALL_COST_NS, _COST_SHARE = 15_000, 0.01
+_MAX_SKIPPED_BATCHES = 63
 ITEMS, COLLATE = ("__getitem__",), ("collate",)
 
 
@@ -71,7 +74,7 @@ class BatchTimer:
             time_ns, detailed = self._clock() - start_ns, self._batches_to_skip < 0
             if detailed and time_ns:
                 cost_share = self._calls * _CALL_COST_NS / time_ns
-                self._batches_to_skip = min(int(cost_share / _COST_SHARE), 63)
+                self._batches_to_skip = min(int(cost_share / _COST_SHARE), _MAX_SKIPPED_BATCHES)
             grown = map(operator.sub, self._readings(), readings)
             parts = self._parts if detailed else {}
             return deliver(batch, MadeBatch(self._worker, began_ns, time_ns, parts, *grown))

@@ -31,7 +31,10 @@ class _CompileDetails:
         self._read = False
 
     def poll(self, wait_s: float = 0.0) -> bool:
-        record, self._read = None if self._read else torch_state.latest_compilation(), True
+        if self._read:
+            return True
+        record = torch_state.latest_compilation()
+        self._read = True
         if record is not None and record is not self._before:
             reason = describe(getattr(record, "recompile_reason", None) or "")
             facts = {
@@ -82,10 +85,8 @@ class CompileProbe:
     def _ended(self, *_: Any) -> None:
         with _GUARD:
             if self._began_ns is not None:
-                self._total, self._began_ns = (
-                    (self._total[0] + self._clock() - self._began_ns,),
-                    None,
-                )
+                self._total = (self._total[0] + self._clock() - self._began_ns,)
+                self._began_ns = None
             if running := self._running.pop(threading.get_ident(), None):
                 section, self._latest = running
                 section.noted().pending_values += (self._latest,)

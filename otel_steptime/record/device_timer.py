@@ -49,7 +49,8 @@ class DeviceTimer:
             return
         known = [each for each in self._timelines if each.stream == stream]
         self._timeline = known[0] if known else Timeline(self.device, stream, self._clock)
-        self._timelines += [] if known else [self._timeline]
+        if not known:
+            self._timelines.append(self._timeline)
         self.used = True
 
     def begin(self, in_step: bool = True, top_level: bool = False) -> Mark | None:

@@ -10,7 +10,7 @@ import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -19,6 +19,7 @@ from otel_steptime.diagnostics import guard, ignoring
 from otel_steptime.process import process
 from otel_steptime.record.batch_timer import BatchTimer
 from otel_steptime.record.device import Clock
+from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.tape import Block, LoaderFacts, MadeBatch
 
 _GUARD = guard("timing the loader's workers")
@@ -93,6 +94,12 @@ class LoaderWatch:
         )
         self._next_worker = worker + 1
         return waiting[worker].popleft()[1]
+
+
+def starting_pass(
+    watch: LoaderWatch | None, iterable: Any, recorder: Recorder | None
+) -> AbstractContextManager[None]:
+    return watch.starting(iterable, recorder.clock) if watch and recorder else nullcontext()
 
 
 def note_fetch(wait: Block, watch: LoaderWatch | None, batch: object, *, first: bool) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -15,7 +14,7 @@ from otel_steptime.process import process
 from otel_steptime.record import values
 from otel_steptime.record.batch_size import PassSizes
 from otel_steptime.record.callsite import CallSite
-from otel_steptime.record.loader_watch import LoaderWatch, note_fetch
+from otel_steptime.record.loader_watch import LoaderWatch, note_fetch, starting_pass
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.section import Section
 from otel_steptime.record.step import OpenEndedStep, Step, open_steps
@@ -93,9 +92,7 @@ class Source(Generic[T]):
             item: T = next(self._iterator, EMPTY)
             return item
         watch = self._watch = LoaderWatch.of(self._iterable) if recorder else None
-        with (
-            watch.starting(self._iterable, recorder.clock) if watch and recorder else nullcontext()
-        ):
+        with starting_pass(watch, self._iterable, recorder):
             self._iterator = iter(self._iterable)
             if watch:
                 watch.begin_pass()

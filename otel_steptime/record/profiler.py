@@ -8,13 +8,15 @@ from typing import Any
 from otel_steptime.diagnostics import describe, guard
 from otel_steptime.torch_state import cuda_initialized, profiling
 
+_GUARD = guard("marking a section for a profiler")
+
 
 class Ranges:
     def __init__(self, name: str, *, nvtx: bool) -> None:
         name = describe(name)
         self._annotation: Any = None
         self._nvtx_range: int | None = None
-        with guard("marking a section for a profiler"):
+        with _GUARD:
             # torch.jit.trace, in older releases, would write the annotation into its program.
             if profiling() and not getattr(modules.get("torch.jit"), "is_tracing", bool)():
                 self._annotation = modules["torch"].profiler.record_function(name)
@@ -23,7 +25,7 @@ class Ranges:
                 self._nvtx_range = modules["torch.cuda"].nvtx.range_start(name)
 
     def close(self) -> None:
-        with guard("marking a section for a profiler"):
+        with _GUARD:
             if self._annotation is not None:
                 self._annotation.__exit__(None, None, None)
             if self._nvtx_range is not None:
