@@ -22,7 +22,7 @@ class Compilation(Section):
         self.noted().always_export = True
 
 
-class _Record:
+class _CompileDetails:
     """PyTorch's record of a compilation, which exists only once that is over."""
 
     def __init__(self, section: Section) -> None:
@@ -31,7 +31,10 @@ class _Record:
         self._read = False
 
     def poll(self, wait_s: float = 0.0) -> bool:
-        record, self._read = None if self._read else torch_state.latest_compilation(), True
+        if self._read:
+            return True
+        record = torch_state.latest_compilation()
+        self._read = True
         if record is not None and record is not self._before:
             reason = describe(getattr(record, "recompile_reason", None) or "")
             facts = {
@@ -57,8 +60,8 @@ class CompileProbe:
         self._clock = clock
         self._total = (0,)
         self._began_ns: int | None = None
-        self._running: dict[int, tuple[Section, _Record]] = {}  # by thread
-        self._latest: _Record | None = None
+        self._running: dict[int, tuple[Section, _CompileDetails]] = {}  # by thread
+        self._latest: _CompileDetails | None = None
 
     def start(self) -> None:
         """Call it now and then: the compiler is imported late, and its `reset` removes us."""
@@ -77,16 +80,14 @@ class CompileProbe:
                 if self._latest:
                     self._latest.poll()
                 section = Compilation()
-                self._running[threading.get_ident()] = section.__enter__(), _Record(section)
+                self._running[threading.get_ident()] = section.__enter__(), _CompileDetails(section)
 
     def _ended(self, *_: Any) -> None:
         with _GUARD:
             if self._began_ns is not None:
-                self._total, self._began_ns = (
-                    (self._total[0] + self._clock() - self._began_ns,),
-                    None,
-                )
+                self._total = (self._total[0] + self._clock() - self._began_ns,)
+                self._began_ns = None
             if running := self._running.pop(threading.get_ident(), None):
                 section, self._latest = running
-                section.noted().downloads += (self._latest,)
+                section.noted().pending_values += (self._latest,)
                 section.finish()

@@ -10,7 +10,7 @@ import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -19,6 +19,7 @@ from otel_steptime.diagnostics import guard, ignoring
 from otel_steptime.process import process
 from otel_steptime.record.batch_timer import BatchTimer
 from otel_steptime.record.device import Clock
+from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.tape import Block, LoaderFacts, MadeBatch
 
 _GUARD = guard("timing the loader's workers")
@@ -37,7 +38,7 @@ class LoaderWatch:
             loader.num_workers, loader.persistent_workers, loader.batch_size, length
         )
         self._arrived: defaultdict[int, deque[tuple[int, MadeBatch]]] = defaultdict(_queue)
-        self._turn = 0
+        self._next_worker = 0
         process.loader_watches[id(self)] = self
 
     @staticmethod
@@ -73,10 +74,10 @@ class LoaderWatch:
             if undo:
                 undo()
 
-    def forget(self) -> None:
+    def begin_pass(self) -> None:
         """At a pass's start: what the last one left was never used."""
         self._arrived.clear()
-        self._turn = 0
+        self._next_worker = 0
 
     def arrive(self, batch: Any, made: MadeBatch) -> Any:
         self._arrived[made.worker or 0].append((id(batch), made))
@@ -89,10 +90,16 @@ class LoaderWatch:
             return None
         count = max(1, self.facts.workers)
         worker = min(
-            waiting, key=lambda w: (waiting[w][0][0] != id(batch), (w - self._turn) % count)
+            waiting, key=lambda w: (waiting[w][0][0] != id(batch), (w - self._next_worker) % count)
         )
-        self._turn = worker + 1
+        self._next_worker = worker + 1
         return waiting[worker].popleft()[1]
+
+
+def starting_pass(
+    watch: LoaderWatch | None, iterable: Any, recorder: Recorder | None
+) -> AbstractContextManager[None]:
+    return watch.starting(iterable, recorder.clock) if watch and recorder else nullcontext()
 
 
 def note_fetch(wait: Block, watch: LoaderWatch | None, batch: object, *, first: bool) -> None:
