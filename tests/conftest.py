@@ -12,6 +12,8 @@ from otel_steptime.process import process
 
 # PyTorch's threads spin, and run several times slower where workers share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Container images often set this, and then each of some hundred child processes compiles us anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 _OURS = ("OTEL_", "STEPTIME_", "SLURM_", "TORCHELASTIC_", "RANK", "WORLD_SIZE", "LOCAL_RANK")
 

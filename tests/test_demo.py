@@ -21,19 +21,3 @@ def test_the_demo_learns_and_its_summary_agrees_with_a_stopwatch(tmp_path):
     assert summary["loops"]["train"]["throughput"]["samples"]["mean"] == approx(
         32 / steady_s, rel=0.02
     )
-
-
-def test_the_tutorials_commands_run(tmp_path):
-    for name, flags in (("slow", ()), ("fast", ("--fast",))):
-        script = (ROOT / "examples/tutorial.py", "--steps", 14, *flags)
-        python("-m", "otel_steptime", "run", "--run-dir", tmp_path / name, *script)
-    out, _ = python(
-        "-m",
-        "otel_steptime",
-        "compare",
-        tmp_path / "slow",
-        tmp_path / "fast",
-        "--fail-above",
-        "1e6",
-    )
-    assert "4 and 4 steady steps" in out

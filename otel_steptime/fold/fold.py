@@ -318,7 +318,7 @@ class Fold:
             step, section, inside, completed, warmup, time_ns, paused_ns, data_ns, other_ns,
             own.parts, counts, uncounted, origins, readings, expected_ns, own.trace.batches,
         )  # fmt: skip
-        return _new(FinishedStep, fields)
+        return tuple.__new__(FinishedStep, fields)
 
     def standing(self, began_ns: int, now_ns: int, unfolded: Sequence[Block]) -> Standing:
         top_level = list(self._top.child_intervals)

@@ -22,12 +22,9 @@ def use_of(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -> tuple
         return Use.TRAIN, at
     trained_before = fetch.source in memory.loaders
     evaluating = memory.eval_batch is not None and memory.eval_batch.pass_id == fetch.pass_id
-    no_grad_ran = grad_ran = backward = (
-        False  # a forward without gradients, one with them, a backward
-    )
-    refetched = pass_ended = used_up = (
-        False  # `used_up`: the pass is over, and its batches have been used
-    )
+    no_grad_ran = grad_ran = backward = False  # which kinds of pass have come since the fetch
+    refetched = pass_ended = False
+    used_up = False  # the loader's pass is over, and its batches have been used
     in_eval_mode = False
     for index in range(at + 1, len(facts)):
         fact = facts[index]

@@ -160,9 +160,7 @@ class Batches(Iterator[Any]):
                 phases.leave(error)
             raise
         finally:
-            if (
-                entered and phases.running == "data"
-            ):  # a signal handler has raised in the lines above
+            if entered and phases.running == "data":  # a signal handler has raised above
                 phases.leave()
         return batch
 

@@ -60,9 +60,8 @@ class ModuleCalls:
         self._global_hooks: dict[int, Any] = {}  # of PyTorch's global hooks
         self._hook: tuple[int, Any] = (0, None)
         self._models: dict[int, tuple[weakref.ref[Any], Model]] = {}
-        self._handled_error: BaseException | None = (
-            None  # what the job was handling as the call began
-        )
+        # What the job was handling as the call began.
+        self._handled_error: BaseException | None = None
         self._inputs: Any = None  # while a model's layout is being learnt
         self._window = _Window()
 

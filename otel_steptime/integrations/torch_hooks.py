@@ -37,9 +37,8 @@ class TorchHooks:
         self._phases = phases
         self._optimizer: Any = None  # the outermost one that is stepping
         self._depth = 0
-        self._brief_start_ns: int | None = (
-            None  # of an update with no phase, once we have backed off
-        )
+        # Of an update that has no phase, once we have backed off.
+        self._brief_start_ns: int | None = None
         self._stepped_in_backward = False
         self._gradient_state: object = None  # the state that the last backward pass left one in
 

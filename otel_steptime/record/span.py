@@ -79,8 +79,9 @@ class LazySpan(Block, Span):
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
         if notes := self._live_notes():
             if isinstance(status, Status):
-                status, description = status.status_code, status.description
-            status = Status(status, None if description is None else describe(description))
+                description = status.description
+            code = status.status_code if isinstance(status, Status) else status
+            status = Status(code, None if description is None else describe(description))
             if not status.is_unset and (notes.status is None or notes.failed):
                 notes.status = status
 
