@@ -98,18 +98,22 @@ def in_dataloader_worker() -> bool:
     return get_worker_info is not None and get_worker_info() is not None
 
 
-def on_each_fetcher(made: Callable[[Any], None]) -> Callable[[], None]:
-    """Has `made` see each object that makes a loader's batches. Returns what undoes that."""
+def fetcher_hook(made: Callable[[Any], None]) -> tuple[Callable[[], None], Callable[[], None]]:
+    """Returns what installs and what removes a hook: `made` sees each maker of a loader's batches.
+
+    Neither runs Python code, so a signal handler cannot stop one halfway.
+    """
     # Private: the public way is to wrap the data set, which `get_worker_info` would show the job.
     kinds = modules["torch.utils.data.dataloader"]._DatasetKind
-    original = kinds.create_fetcher
+    original = getattr(kinds.create_fetcher, "unhooked", kinds.create_fetcher)
 
     def create(*args: Any, **kwargs: Any) -> Any:
         made(fetcher := original(*args, **kwargs))
         return fetcher
 
-    kinds.create_fetcher = staticmethod(create)
-    return functools.partial(setattr, kinds, "create_fetcher", staticmethod(original))
+    vars(create)["unhooked"] = original  # hooks must not pile up where two threads start passes
+    replace = functools.partial(functools.partial, setattr, kinds, "create_fetcher")
+    return replace(staticmethod(create)), replace(staticmethod(original))
 
 
 def is_tensor(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import sys
@@ -15,7 +16,7 @@ from otel_steptime.diagnostics import guard, hide_our_frame
 from otel_steptime.integrations.prefetch import Prefetching
 from otel_steptime.process import process
 from otel_steptime.record.batch_size import PassSizes
-from otel_steptime.record.loader_watch import LoaderWatch, note_fetch, starting_pass
+from otel_steptime.record.loader_watch import LoaderWatch, note_fetch, start_pass
 from otel_steptime.record.remarks import Remark
 from otel_steptime.record.tape import Edge, Fact, Kind
 
@@ -79,8 +80,7 @@ class Loaders:
             watch = LoaderWatch.of(loader) if recorder else None
             try:
                 self._starting.add(thread)
-                with starting_pass(watch, loader, process.recorder):
-                    iterator = original(loader)
+                iterator = start_pass(watch, loader, functools.partial(original, loader))
             except BaseException as error:
                 hide_our_frame(error)
                 raise
@@ -136,8 +136,7 @@ class Batches(Iterator[Any]):
                 batch = next(self._iterator)
             else:
                 loader, self._unstarted_loader = self._unstarted_loader, None
-                with starting_pass(self._watch, loader, process.recorder):
-                    batch = next(self._iterator)
+                batch = start_pass(self._watch, loader, self._iterator.__next__)
             size, origin = self._sizes.of(batch)
             gradients = sys.modules["torch"].is_grad_enabled()
             fact = Fact(Kind.FETCH, gradients, size, *self._ids, bool(iter_call), False, origin)

@@ -9,19 +9,18 @@ from __future__ import annotations
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeVar
 
 from otel_steptime import torch_state
-from otel_steptime.diagnostics import guard, ignoring
+from otel_steptime.diagnostics import guard, hide_our_frame, ignoring
 from otel_steptime.process import process
 from otel_steptime.record.batch_timer import BatchTimer
 from otel_steptime.record.device import Clock
-from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.tape import Block, LoaderFacts, MadeBatch
 
+T = TypeVar("T")
 _GUARD = guard("timing the loader's workers")
 _MAX_AHEAD = 64  # batches of one worker
 
@@ -53,27 +52,6 @@ class LoaderWatch:
                 return watch
         return None
 
-    @contextmanager
-    def starting(self, iterable: Any, clock: Clock) -> Iterator[None]:
-        """Around whatever starts a pass: `iter()`, or a wrapper's first `next()`."""
-        loader, thread = _loader_in(iterable), get_ident()
-        before = loader.worker_init_fn
-        undo: Callable[[], None] | None = None
-
-        def made(fetcher: Any) -> None:
-            if get_ident() == thread and fetcher.dataset is loader.dataset:
-                BatchTimer(None, clock).wrap(fetcher, self.arrive)
-
-        try:
-            loader.worker_init_fn = _StartWorker(before, id(self), clock)
-            if not loader.num_workers:
-                undo = torch_state.on_each_fetcher(made)
-            yield
-        finally:
-            loader.worker_init_fn = before
-            if undo:
-                undo()
-
     def begin_pass(self) -> None:
         """At a pass's start: what the last one left was never used."""
         self._arrived.clear()
@@ -96,10 +74,33 @@ class LoaderWatch:
         return waiting[worker].popleft()[1]
 
 
-def starting_pass(
-    watch: LoaderWatch | None, iterable: Any, recorder: Recorder | None
-) -> AbstractContextManager[None]:
-    return watch.starting(iterable, recorder.clock) if watch and recorder else nullcontext()
+def start_pass(watch: LoaderWatch | None, iterable: Any, start: Callable[[], T]) -> T:
+    """Calls what starts a pass, `iter()` or a wrapper's first `next()`, with its batches timed.
+
+    It is no context manager, since a signal handler's exception can make one skip its exit.
+    """
+    recorder, loader, thread = process.recorder, _loader_in(iterable), get_ident()
+    settings, before, unhook = {}, None, None
+
+    def made(fetcher: Any) -> None:
+        if watch and recorder and get_ident() == thread and fetcher.dataset is loader.dataset:
+            BatchTimer(None, recorder.clock).wrap(fetcher, watch.arrive)
+
+    try:
+        if watch and recorder:
+            before, settings = loader.worker_init_fn, vars(loader)
+            settings["worker_init_fn"] = _StartWorker(before, id(watch), recorder.clock)
+            if not loader.num_workers:
+                hook, unhook = torch_state.fetcher_hook(made)
+                hook()
+        return start()
+    except BaseException as error:
+        hide_our_frame(error)
+        raise
+    finally:
+        settings["worker_init_fn"] = before
+        if unhook:
+            unhook()
 
 
 def note_fetch(wait: Block, watch: LoaderWatch | None, batch: object, *, first: bool) -> None:
@@ -139,7 +140,8 @@ class _StartWorker:
             self._original(worker)
         with _GUARD:
             timer = process.batch_timer = BatchTimer(worker, self._clock)
-            torch_state.on_each_fetcher(lambda fetcher: timer.wrap(fetcher, self._envelope))
+            hook, _ = torch_state.fetcher_hook(lambda fetcher: timer.wrap(fetcher, self._envelope))
+            hook()
 
     def _envelope(self, batch: Any, made: MadeBatch) -> _Envelope:
         return _Envelope(self._watch_id, batch, made)

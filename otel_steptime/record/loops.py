@@ -14,7 +14,7 @@ from otel_steptime.process import process
 from otel_steptime.record import values
 from otel_steptime.record.batch_size import PassSizes
 from otel_steptime.record.callsite import CallSite
-from otel_steptime.record.loader_watch import LoaderWatch, note_fetch, starting_pass
+from otel_steptime.record.loader_watch import LoaderWatch, note_fetch, start_pass
 from otel_steptime.record.recorder import Recorder
 from otel_steptime.record.section import Section
 from otel_steptime.record.step import OpenEndedStep, Step, open_steps
@@ -91,12 +91,14 @@ class Source(Generic[T]):
         if self._iterator is not None:
             item: T = next(self._iterator, EMPTY)
             return item
-        watch = self._watch = LoaderWatch.of(self._iterable) if recorder else None
-        with starting_pass(watch, self._iterable, recorder):
-            self._iterator = iter(self._iterable)
-            if watch:
-                watch.begin_pass()
-            return self.take()
+        self._watch = LoaderWatch.of(self._iterable) if recorder else None
+        return start_pass(self._watch, self._iterable, self._take_first)
+
+    def _take_first(self) -> T:
+        self._iterator = iter(self._iterable)
+        if self._watch:
+            self._watch.begin_pass()
+        return self.take()
 
     def fetch(self, recorder: Recorder) -> T:
         """`take`, timed."""

@@ -244,13 +244,17 @@ def test_a_killed_job_leaves_a_folder_that_opens(tmp_path):
     code = "import time, otel_steptime as st\nfor _ in st.steps(range(10**6)): time.sleep(0.01)"
     process = launch("-c", code, env={"STEPTIME_RUN_DIR": str(tmp_path)})
     summary = tmp_path / "summary.json"
+
+    def steps_in(saved):
+        return saved["loops"].get("train", {}).get("steps", 0)
+
     try:
-        eventually(lambda: summary.exists() and json.loads(summary.read_text())["loops"])
+        eventually(lambda: summary.exists() and steps_in(json.loads(summary.read_text())) > 20)
     finally:
         os.kill(process.pid, signal.SIGKILL)
     finish(process, -signal.SIGKILL)
     out, _ = python("-m", "otel_steptime", "report", tmp_path)
-    assert "Loop train" in out and "so far" in out
+    assert "Loop train" in out and "in a snapshot from" in out
 
 
 @pytest.mark.parametrize("setup_comes", ["first", "last"])

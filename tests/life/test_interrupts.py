@@ -119,6 +119,18 @@ def test_the_instrumentation_goes_on(run):
         assert (loop()["steps"], rows()["train/forward"]["count"]) == tuple(n + 5 for n in before)
 
 
+def test_the_loader_is_left_as_it_was(run):
+    kinds, loader = torch.utils.data.dataloader._DatasetKind, DataLoader(torch.ones(1, 2))
+    create = kinds.create_fetcher
+
+    def one_pass():
+        assert loader.worker_init_fn is None and kinds.create_fetcher is create
+        for _ in st.steps(loader):
+            pass
+
+    assert at_every_point(one_pass) > 30
+
+
 def test_an_interrupted_fold_loses_one_section_at_most(start):
     start(exporter=None)
     rounds = itertools.count()

@@ -130,7 +130,8 @@ def test_a_signal_to_the_group_of_a_job_with_workers_loses_nothing(tmp_path, htt
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert "Loop train" in err and summary["run"]["finished"]
     ended = sum(row["count"] for row in summary["sections"])
-    assert summary["export"]["sent"] == len(http.spans) == ended > 60
+    of_workers = [s for s in http.spans if "steptime.worker" in {a.key for a in s.attributes}]
+    assert summary["export"]["sent"] == len(http.spans) == ended + len(of_workers) and ended > 60
 
 
 def test_the_handlers_are_the_default_again_after_shutdown():

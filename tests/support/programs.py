@@ -182,7 +182,9 @@ class Job:
 def figures(capture):
     """The summary, less what differs from run to run."""
     summary = capture.summary().to_dict()
-    del summary["run"]["id"], summary["run"]["service"]
+    del summary["run"]["id"], summary["run"]["service"], summary["run"]["started_at"]
+    for attempt in (summary["job"] or {}).get("timeline", ()):
+        del attempt["run_id"]
     for loop in summary["loops"].values():
         for step in loop["slowest"]:
             step["trace_id"] = step["trace_id"] is not None
