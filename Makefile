@@ -6,7 +6,7 @@ CACHE = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/otel-steptime
 
 export UV_SYSTEM_CERTS = 1
 
-.PHONY: help demo test test-servers test-standin test-gpu test-install test-lowest soak lint bench trial jaeger demo-jaeger
+.PHONY: help demo test test-jobs test-servers test-standin test-gpu test-install test-lowest soak lint bench trial jaeger demo-jaeger
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
@@ -24,9 +24,12 @@ demo: $(STAMP) ## train a small language model, and print where its time went
 	STEPTIME_RUN_DIR=$$run $(BIN)/python examples/demo.py; \
 	$(BIN)/steptime report $$run --format html -o $$run/report.html
 
-test: $(STAMP) ## run the tests that need only Python
+test: $(STAMP) ## run the quick tests, which need only Python
 	$(BIN)/python -m pytest -q -n 2
-	@echo "Not run here: make test-servers (Jaeger, Chromium, a model), test-standin (CUDA) and test-gpu."
+	@echo "Not run here: make test-jobs (torchrun, restarts), test-servers, test-standin and test-gpu (CUDA)."
+
+test-jobs: $(STAMP) ## run the slow tests: torchrun, restarts, a short soak, the manual's commands
+	$(BIN)/python -m pytest -q -n 2 -m jobs
 
 test-servers: $(STAMP) ## run the tests against real Jaeger, Chromium and a downloaded model
 	$(PYTHON) deploy/start_jaeger.py --build-only
@@ -45,7 +48,7 @@ test-install: $(STAMP) ## install a wheel into a new environment, and use it the
 test-lowest: $(STAMP) ## run the tests on the lowest versions that pyproject.toml allows
 	$(BIN)/uv venv --quiet --allow-existing --python $(or $(LOWEST_PYTHON),3.10) $(CACHE)/lowest
 	$(BIN)/uv pip install --quiet --python $(CACHE)/lowest --resolution lowest-direct -e '.[test]'
-	$(CACHE)/lowest/bin/python -m pytest -q -n 2
+	$(CACHE)/lowest/bin/python -m pytest -q -n 2 -m 'not gpu and not standin and not servers'
 
 soak: $(STAMP) ## send 200 real jobs a random signal or fault each
 	$(BIN)/python -m tests.soak.rounds 200

@@ -1,8 +1,5 @@
 """A job in which a step is slow now and then, for a reason that its code does not show."""
 
-import gc
-import sys
-
 import torch
 from torch import nn
 
@@ -10,8 +7,6 @@ torch.set_num_threads(1)
 model = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 10))
 optimizer = torch.optim.Adam(model.parameters())
 annotations = [{"id": number, "boxes": [[0, 0, 8, 8]]} for number in range(200_000)]
-if "--freeze" in sys.argv:
-    gc.freeze()
 
 log = []
 for step in range(400):

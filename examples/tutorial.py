@@ -26,7 +26,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--fast", action="store_true", help="crop before blurring")
-    parser.add_argument("--steps", type=int, default=150, help="batches to train on")
+    parser.add_argument("--steps", type=int, default=300, help="batches to train on")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -35,7 +35,7 @@ def main():
     transform = transforms.Compose([crop, blur] if args.fast else [blur, crop])
     loader = DataLoader(Images(args.steps * BATCH, transform), BATCH, num_workers=args.workers)
     model = nn.Sequential(
-        nn.Conv2d(3, 32, 3, padding=1),
+        nn.Conv2d(3, 32, 3, stride=2, padding=1),
         nn.ReLU(),
         nn.Conv2d(32, 64, 3, padding=1),
         nn.ReLU(),

@@ -16,7 +16,10 @@ def work_of(counts: Mapping[str, float]) -> float:
     for unit in _UNITS:
         if unit in counts:
             return counts[unit]
-    return next((n for unit, n in counts.items() if unit != "samples"), counts.get("samples", 0))
+    for unit in counts:
+        if unit != "samples":
+            return counts[unit]
+    return counts.get("samples", 0)
 
 
 def is_slow(time_ns: float, expected_ns: float | None) -> bool:

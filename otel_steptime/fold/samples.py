@@ -15,7 +15,8 @@ def take_samples(memory: Memory, *, more_follows: bool) -> tuple[int | None, str
     The loader's sizes are the better evidence. The model's inputs only tell which batches it used.
     """
     batches, learnt, memory.unused_batches = memory.unused_batches, memory.backward_facts, ()
-    inputs = sum(fact.size or 0 for fact in learnt) if all(f.size for f in learnt) else 0
+    sizes = [fact.size or 0 for fact in learnt]
+    inputs = sum(sizes) if all(sizes) else 0
     if not batches or not all(batch.origin for batch in batches):
         origins = [fact.origin for fact in learnt if bool(fact.size) == bool(inputs)]
         return inputs or None, next(filter(None, origins), "")

@@ -15,6 +15,7 @@ from otel_steptime.stats.units import UNKNOWN, duration, rate
 
 _STANDARD_ERRORS = 3
 _GROUPS = 8
+_LINE = 78
 _BUSIER = 0.2  # of the machine's cores
 _NOISE = "no clear change"
 
@@ -63,11 +64,12 @@ def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
 
 def _differences(a: Summary, b: Summary) -> list[Panel]:
     first, second = what_it_was(a), what_it_was(b)
-    lines = [
-        f"{name}: {value} -> {second[name]}"
-        for name, value in first.items()
-        if second.get(name, value) != value and name not in ("started", "other processes")
-    ]
+    lines = []
+    for name, value in first.items():
+        if second.get(name, value) != value and name not in ("started", "other processes"):
+            change = f"{name}: {value} -> {second[name]}"
+            apart = [f"{name} in A: {value}", f"{name} in B: {second[name]}"]
+            lines += [change] if len(change) <= _LINE else apart
     return [Panel("What differs", "from A to B", notes=lines)] * bool(lines)
 
 

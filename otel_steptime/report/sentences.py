@@ -60,7 +60,8 @@ def answer(summary: Summary) -> list[str]:
 
 def finding_text(finding: Finding) -> str:
     at_most = "up to " * (finding.kind == "launch_bound")
-    gain = f" A fix would save {at_most}{percent(finding.saves_share)} of the run."
+    whole = "job" if finding.kind == "overhead" else "run"  # with start-up and other attempts
+    gain = f" A fix would save {at_most}{percent(finding.saves_share)} of the {whole}."
     return finding.message + gain * bool(finding.saves_share)
 
 

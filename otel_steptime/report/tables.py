@@ -117,7 +117,7 @@ def _sections(summary: Summary, full: bool) -> Panel:
     def line(row: SectionRow) -> Line:
         name = row.path[-1] + _OVERLAP * row.overlapping
         name += f" ({row.errors:,} failed)" if row.errors else ""
-        name += " (outside the step)" * (row.paused and row.path in inner)
+        name += " (not in step)" * (row.paused and row.path in inner)
         usual = in_a_step.get(row.path, row)
         times = map(duration, (row.total_s, usual.p50_s, usual.p95_s))
         return Line([name, f"{row.count:,}", *times, percent(row.share)], row.share, row.category)
@@ -172,7 +172,7 @@ def _loop(name: str, summary: Summary, full: bool) -> Panel:
         run, flops = summary.run, f"{loop.device_flops_per_s / 1e12:.4g} TFLOP/s on each device"
         source = f"{run.device_name}, dense {run.precision}" if run.precision else "peak_flops"
         if run.peak_flops:
-            flops += f", of a peak of {run.peak_flops / 1e12:,.4g} ({source})"
+            flops += f", of a peak of {run.peak_flops / 1e12:,.4g} TFLOP/s ({source})"
         notes.append(f"{flops}.")
     if origins:
         counted = "; ".join(f"{unit} from {text}" for unit, text in origins.items())

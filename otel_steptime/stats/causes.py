@@ -27,7 +27,7 @@ def find_cause(extra: Mapping[str, float], excess_ns: float, *, in_data: bool) -
         advice = "Try fixed shapes or dynamic=True. TORCH_LOGS=recompiles says what changed."
         return Cause("compile", f"torch.compile compiled for {time}", advice)
     if time := spent("gc_ns"):
-        advice = "Try gc.freeze() once the model and the data are built."
+        advice = "Try gc.freeze() once the model and the data are built, or keep fewer objects."
         return Cause("gc", f"Python's garbage collector ran for {time}", advice)
     if (retries := round(extra.get("allocator_retries", 0))) >= 1:
         advice = "Use less memory, or PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."

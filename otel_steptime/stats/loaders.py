@@ -46,9 +46,11 @@ def _plan(loop: LoopTotals, loader: LoaderTotals, cores: float | None, wait_ns: 
 
 
 def _parts(loader: LoaderTotals) -> dict[Path, float]:
-    """Nanoseconds a batch."""
+    """Nanoseconds a batch. Only some batches are timed in parts, so those give the shares."""
     times = dict(loader.parts)
-    return {p: times[p] / loader.detailed for p in depth_first(times) if p in times}
+    timed_ns = sum(spent for path, spent in times.items() if len(path) == 1)
+    scale = loader.time_ns / loader.batches / timed_ns if timed_ns else 0
+    return {path: times[path] * scale for path in depth_first(times) if path in times}
 
 
 def summarize_loaders(totals: Totals) -> Iterator[model.Loader]:

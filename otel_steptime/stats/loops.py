@@ -182,7 +182,6 @@ class LoopAccumulator:
         loader.cpu_ns += made.cpu_ns
         loader.core_wait_ns += made.core_wait_ns
         loader.disk_bytes += made.disk_bytes
-        loader.detailed += bool(made.parts)
         timed = list(made.parts.items())
         if made.worker is None and timed:  # there, the dataset's sections are the step's own
             depth = len(step.section.node.path)

@@ -190,7 +190,7 @@ class _Loop:
 def _both_loaders(first: LoaderTotals | None, second: LoaderTotals | None) -> LoaderTotals | None:
     if first is None or second is None:
         return first or second
-    names = ("batches", "time_ns", "cpu_ns", "core_wait_ns", "disk_bytes", "detailed")
+    names = ("batches", "time_ns", "cpu_ns", "core_wait_ns", "disk_bytes")
     parts = Counter(dict(first.parts))
     parts.update(dict(second.parts))
     sums = {name: getattr(first, name) + getattr(second, name) for name in names}

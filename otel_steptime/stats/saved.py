@@ -24,7 +24,7 @@ SCHEMA: dict[type, str] = {
     Distribution: "count total squares min max buckets",
     t.LoopTotals: """name path first_ns last_ns steps warmup failed interrupted total_ns step data
         other parts units history slowest origins? completed_ns? readings? loader? sample?""",
-    t.LoaderTotals: """workers batch_size batches time_ns cpu_ns core_wait_ns disk_bytes detailed
+    t.LoaderTotals: """workers batch_size batches time_ns cpu_ns core_wait_ns disk_bytes
         parts persistent""",
     t.Part: "path category times device_ns? starved_ns?",
     t.Unit: """work unknown_ns steady_work steady_unknown_ns steady_steps min_rate max_rate

@@ -104,7 +104,6 @@ class LoaderTotals:
     cpu_ns: int = 0
     core_wait_ns: int = 0
     disk_bytes: int = 0
-    detailed: int = 0  # batches whose parts were timed
     parts: list[tuple[Path, int]] = field(default_factory=list)
     persistent: bool = False
 

@@ -30,6 +30,7 @@ TRAIN = """
         "accelerate launch --cpu --num_processes 1 train.py",
     ],
 )
+@pytest.mark.jobs
 def test_only_the_process_that_trains_reports(tmp_path, command):
     if not Path(sys.executable).with_name(command.split()[0]).exists() and "accel" in command:
         pytest.skip("accelerate is not installed")

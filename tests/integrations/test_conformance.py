@@ -84,6 +84,7 @@ def test_the_plain_example_runs(tmp_path):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.jobs
 def test_the_lightning_example_runs_and_its_own_ddp_launch_gives_one_report(tmp_path, devices):
     need("lightning")
     _, err = python(ROOT / "examples/lightning_callback.py", "--cpus", devices, cwd=tmp_path)
@@ -91,6 +92,7 @@ def test_the_lightning_example_runs_and_its_own_ddp_launch_gives_one_report(tmp_
     assert ("2 ranks" in err) == (devices == 2) and "No report" not in err
 
 
+@pytest.mark.jobs
 def test_transformers_under_torchrun_gives_one_report(tmp_path):
     need("transformers")
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")

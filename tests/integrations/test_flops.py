@@ -86,7 +86,9 @@ def test_the_count_is_the_hand_formula(start, name):
     run = start(count_flops=True, peak_flops=1e12)
     assert train(run, make(), [shape] * 3)["mean"] == by_hand
     assert loop()["mfu"] * 1e12 == approx(loop()["throughput"]["flops"]["mean"])
-    assert loop()["warmup_steps"] == 1 and "of a peak of 1 (peak_flops)" in str(st.summary())
+    assert loop()["warmup_steps"] == 1 and "of a peak of 1 TFLOP/s (peak_flops)" in str(
+        st.summary()
+    )
 
 
 @pytest.mark.parametrize("way", ["steps", "instrument"])

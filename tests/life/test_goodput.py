@@ -101,6 +101,7 @@ JOB = """
 
 
 @pytest.mark.parametrize("way", ["by hand", "steptime run", "torchrun"])
+@pytest.mark.jobs
 def test_a_real_kill_and_resume_against_a_stopwatch(tmp_path, way):
     job, began = script(tmp_path, JOB), time.time()
     run = ("-m", "otel_steptime", "run")

@@ -9,6 +9,8 @@ from pytest import approx
 from tests.support import eventually, finish, free_port, launch, python, rows, script
 from tests.support.receivers import values
 
+pytestmark = pytest.mark.jobs
+
 JOB = Path(__file__).with_name("job.py")
 TORCHRUN = ("-m", "torch.distributed.run")
 ONE_NODE = (*TORCHRUN, "--standalone", "--local-addr=127.0.0.1")

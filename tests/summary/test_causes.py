@@ -90,7 +90,7 @@ def test_the_report_marks_pauses_and_gives_a_minor_loop_a_line(start):
         for _ in st.steps(range(2 * (number % 20 == 0)), "eval", samples=8):
             run.clock.advance(0.5)
     text = " ".join(str(st.summary()).split())
-    assert "Validation takes 33.3%" in text and "eval (outside the step)" in text
+    assert "Validation takes 33.3%" in text and "eval (not in step)" in text
     assert "forward 80 4.00 s 100.0 ms 100.0 ms" in text
     assert "Loop eval 4 steps: 500.0 ms a step, 16.00 samples/s" in text and "warm-up incl" in text
 

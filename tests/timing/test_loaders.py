@@ -1,6 +1,7 @@
 """Inside a DataLoader: its workers' times, and that timing them changes nothing."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -85,6 +86,22 @@ def test_the_finding_names_the_transform_and_the_workers_needed(run, version):
     assert "With 3 workers, not 0, train would be 4.0 times as fast" in finding["message"]
     assert (finding["workers_needed"], finding["saves_share"]) == (3, approx(0.75))
     assert vars(compose) == original
+
+
+def test_the_parts_add_up_to_the_batch_where_only_some_batches_are_timed_in_parts(run):
+    compose = pytest.importorskip("torchvision.transforms").Compose
+    calls = itertools.count(1)
+
+    def growing(item):  # so quick that timing it in every batch would cost too much
+        run.clock.advance(1e-5 * next(calls))
+        return item
+
+    for _ in st.steps(DataLoader(Items(compose([growing])), 4)):
+        pass
+    (loader,) = st.summary().to_dict()["loaders"]
+    assert loader["parts"][-2]["path"][-1] == "growing"
+    top = [part["mean_s"] for part in loader["parts"] if len(part["path"]) == 1]
+    assert sum(top) == approx(loader["batch_s"])
 
 
 @pytest.mark.parametrize("workers", [0, 2])

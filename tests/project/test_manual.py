@@ -1,0 +1,62 @@
+"""Runs the commands on the manual's task pages, and checks that they find what the page shows."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.jobs
+
+# Each pattern must match both the output on the page, and what the commands print now.
+SHOWN = {
+    "tutorial.md": [
+        r"train waits for data \S+ of the time. The loader needs .{9,30} of it in GaussianBlur\.",
+        r"With \d+ workers?, not 0, train would be \S+ times as fast",
+        r"data \S+ ms \S+ .s -\S+ faster",
+    ],
+    "slow-steps.md": [r"Python's garbage collector ran for"],
+    "ranks.md": [
+        r"Rank 1 on \S+ sets the pace, .{30,60} most of it in forward",
+        r"Rank 2 got stuck in train/forward at step 30",
+    ],
+    "mfu.md": [r"\d% MFU", r"of a peak of 0.1 TFLOP/s"],
+    "restarts.md": [r"Job mlp 2 attempts", r"a checkpoint every \S+ m?s loses least"],
+    "compare.md": [r"--steps 150 --fast", r"data \S+ ms \S+ .s -\S+ faster"],
+}
+
+
+def blocks(page, language):
+    text = (ROOT / "docs" / page).read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def run_commands(page, folder):
+    """All but those for the reader's own `train.py`."""
+    (folder / "examples").symlink_to(ROOT / "examples")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "STEPTIME_STRICT": "", "GLOO_SOCKET_IFNAME": "lo"}
+    env["PET_LOCAL_ADDR"] = "127.0.0.1"
+    printed = ""
+    for line in "".join(b for b in blocks(page, "sh") if "train.py" not in b).splitlines():
+        done = subprocess.run(line.split(), cwd=folder, env=env, capture_output=True, text=True)
+        assert done.returncode == (-9 if "--die-at" in line else 0), done.stderr
+        printed += done.stdout + done.stderr
+    return printed
+
+
+@pytest.mark.parametrize("page", SHOWN)
+def test_the_commands_find_what_the_page_shows(page, tmp_path):
+    if page in ("tutorial.md", "compare.md"):
+        pytest.importorskip("torchvision")
+    for text in ("".join(blocks(page, "text")), run_commands(page, tmp_path)):
+        words = " ".join(text.split())
+        assert [pattern for pattern in SHOWN[page] if not re.search(pattern, words)] == [], text
+
+
+def test_watch_shows_the_job_that_has_ended(tmp_path):
+    assert "steptime unmodified  ended" in run_commands("watch.md", tmp_path)
