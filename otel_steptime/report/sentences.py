@@ -10,6 +10,7 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from otel_steptime.report.layout import printable
 from otel_steptime.stats.model import Finding, Loop, Summary
+from otel_steptime.stats.rules import MIN_STEPS
 from otel_steptime.stats.units import duration, percent, plural, rate, size, source_line
 
 _MAX_FINDINGS = 3
@@ -55,6 +56,8 @@ def answer(summary: Summary) -> list[str]:
     if name is not None:
         lines.append(f"{name}: {pace(summary.loops[name])}.")
     first = next((each for each in summary.findings if matters(each)), None)
+    if first is None and name is not None and summary.loops[name].steady_steps < MIN_STEPS:
+        return [*lines, f"Nothing to say yet: findings need {MIN_STEPS} steps after the warm-up."]
     return [*lines, finding_text(first) if first else "Nothing stands out."]
 
 

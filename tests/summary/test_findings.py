@@ -142,3 +142,10 @@ def test_the_history_is_bounded_and_keeps_the_spikes(start):
     history = loop()["history"]
     assert len(history) <= 256 and sum(point["steps"] for point in history) == 5000
     assert max(history, key=lambda point: point["max_s"])["max_step"] == 1234
+
+
+def test_a_run_that_is_too_short_for_findings_is_not_called_healthy(start):
+    run = start(warmup_steps=10)
+    for _ in st.steps(slow_loader(run.clock, 1, range(14))):
+        spend(run.clock, "forward", 0.01)
+    assert "findings need 5 steps after the warm-up" in str(st.summary())
