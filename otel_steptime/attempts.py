@@ -18,6 +18,10 @@ from otel_steptime.stats.saved import progress_from_json
 from otel_steptime.stats.totals import About, Attempt, Totals
 
 _MAX_ATTEMPTS = 1000
+_UNNAMED = (
+    "An earlier run of this command in this folder did not finish. To see what restarts cost, "
+    "give every attempt the same --job name."
+)
 
 
 class Attempts:
@@ -31,6 +35,7 @@ class Attempts:
         self._about = About(about.command(), about.versions())
         self._load = about.MachineLoad() if recorder.real_clock else None
         self._earlier: list[Attempt] = []
+        self._may_be_resumed = False
 
     def current(self, state: str = "running") -> Attempt:
         recorder, ledger, identity = self._recorder, self._ledger, self._group.identity
@@ -54,6 +59,10 @@ class Attempts:
     def find_earlier(self, top: Path) -> None:
         own = self.current()
         if own.job is None or not (self._named or any(own.restarts)):
+            with ignoring(OSError, ValueError):
+                first = progress_from_json((top / PROGRESS).read_bytes()).attempt
+                same = first.command == own.command and first.started_at < own.started_at
+                self._may_be_resumed = same and first.state != "ended"
             return
         others = []
         for file in [top / PROGRESS, *top.glob(f"*/{PROGRESS}")]:
@@ -67,6 +76,7 @@ class Attempts:
 
     def describe(self, totals: Totals, state: str) -> None:
         totals.attempt, totals.earlier = self.current(state), self._earlier
+        totals.notes += [_UNNAMED] * self._may_be_resumed
         workers_ns = sum(x.loader.cpu_ns for x in totals.loops if x.loader and x.loader.workers)
         totals.about = About(
             self._about.command,

@@ -39,7 +39,10 @@ class Live:
             self.sinks.append(MetricsSink(provider, identity, settings.trace_ranks, peak_flops))  # type: ignore[arg-type]
         if settings.log_to and identity().rank == 0:
             names = tuple(settings.log_to)
-            self._trackers = Trackers(names, lambda: folder.path if folder else None, peak_flops)
+            clock = settings.clock or time.perf_counter_ns
+            self._trackers = Trackers(
+                names, lambda: folder.path if folder else None, peak_flops, clock
+            )
             self.sinks.append(self._trackers)
 
     def upkeep(self) -> None:

@@ -50,7 +50,9 @@ class Mfu:
                 if peak_flops(name, "bf16")
                 else name
             )
-            totals.notes.append(f"No MFU, since the peak of {what} is unknown: set peak_flops.")
+            totals.notes.append(
+                f"No MFU, since the peak of {what} is unknown: set peak_flops (--peak-flops)."
+            )
 
     def stop(self) -> None:
         self._precision.stop()

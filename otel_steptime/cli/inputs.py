@@ -60,7 +60,7 @@ def run_folder(path: Path, run_id: str | None, *, quiet: bool = False) -> Path:
     elif run_id is None and (later := [each.parent for each in path.glob(f"*/{folder.MARKER}")]):
         top, path = path, _newest(path, later)
         if not quiet:
-            tell(f"several runs are in {top}: reading the newest, {path.name}")
+            tell(f"several runs are in {top}: reading the newest, {path.name}. --run picks another")
     if (path / folder.MARKER).exists():
         marker = first_object(path / folder.MARKER)
         _check_version(path, marker.get("format"), saved.FORMAT)

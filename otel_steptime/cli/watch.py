@@ -68,7 +68,7 @@ class Watch:
 
     def look(self) -> frame.Frame:
         if not self._top.is_dir():
-            raise InputError(f"there is no folder {self._top}")
+            raise InputError(f"there is no folder {self._top}: a job makes it at its first step")
         try:
             return self._look(run_folder(self._top, self._run_id, quiet=True))
         except _DAMAGED:
@@ -76,10 +76,11 @@ class Watch:
 
     def _look(self, path: Path) -> frame.Frame:
         summary = summary_from_dict(first_object(path / folder.SUMMARY))
-        file, recent, limit_s = path / folder.PROGRESS, None, _SILENT_S
+        file, recent, limit_s, own_numbers = path / folder.PROGRESS, None, _SILENT_S, False
         if file.exists():
             progress = progress_from_json(file.read_bytes())
             state, recent = progress.attempt.state, progress.recent
+            own_numbers = progress.attempt.own_numbers
         else:  # format 1
             file, limit_s = path / folder.SUMMARY, _SILENT_WITHOUT_PROGRESS_S
             state = "ended" if summary.run.finished else "running"
@@ -97,7 +98,8 @@ class Watch:
             state = "silent"
         elif any(each.kind == "stuck" for each in findings):
             state = "stuck"
-        return frame.Frame(summary, state, how, age_s, recent, largest_first(findings), work_s)
+        ordered = largest_first(findings)
+        return frame.Frame(summary, state, how, age_s, recent, ordered, work_s, own_numbers)
 
 
 def watch(args: Namespace) -> int:

@@ -98,11 +98,11 @@ class FlopCounter:
 
 
 def _is_extra_work() -> bool:
-    """A recomputation, or an optimizer's own matrix products."""
+    """A recomputation, a loader's augmentation, or an optimizer's own matrix products."""
     recomputing = torch_state.in_backward() and sys.modules["torch"].is_grad_enabled()
     for frame, _ in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
-        if recomputing and "checkpoint" in module:
+        if (recomputing and "checkpoint" in module) or module.startswith("torch.utils.data."):
             return True
         if module.startswith("torch.optim.") and frame.f_code.co_name != "wrapper":
             return "lbfgs" not in module  # which runs the model

@@ -47,7 +47,7 @@ def compare(a: Summary, b: Summary, fail_above: float) -> Comparison | None:
     if not panels or (a.run.main_loop and a.run.main_loop not in panels):
         return None
     notes = [
-        f"Loop {name} does not have steady steps in both runs."
+        f"Loop {name} is not compared: that takes steps after the warm-up in both runs."
         for name in {**a.loops, **b.loops}
         if name not in panels
     ]

@@ -25,6 +25,7 @@ class Frame:
     recent: Recent | None
     findings: Sequence[Finding]
     work_s: Mapping[int, float]  # by rank
+    own_numbers: bool  # the job numbers its steps, so they go on after a restart
 
 
 def render(frame: Frame, style: text.Style) -> str:
@@ -45,17 +46,24 @@ def _pace(frame: Frame, style: text.Style) -> Iterator[str]:
     if recent is None:
         yield from sentences.answer(frame.summary)[:-1] or ["No step has ended yet."]
         return
-    place = f"{recent.loop}: step {recent.step:,}"
-    if recent.last_step is not None and recent.last_step >= recent.step:
+    run, job = frame.summary.run, frame.summary.job
+    resumed = job is not None and job.attempts > 1
+    place = recent.loop + " in this attempt" * (resumed and not frame.own_numbers)
+    place += f": step {recent.step:,}"
+    if frame.state != "ended" and recent.last_step is not None and recent.last_step >= recent.step:
         left_s = (recent.last_step - recent.step) * recent.step_s
         place += f" of {recent.last_step:,}"
         place += f", {clock_time(left_s)} left in this pass" * (frame.state == "running")
     yield f"{place}, {duration(recent.step_s)} a step"
     if rates := [f"{rate(value)} {unit}/s" for unit, value in recent.rates.items()][:2]:
-        levels = "▁▂▃▄▅▆▇█" if style.drawing else "_.-=+*%#"
         top = max(recent.history, default=0) or 1
-        spark = "".join(levels[max(0, round(value / top * 7))] for value in recent.history)
-        yield f"{spark}  {', '.join(rates)}"
+        spark = "".join("▁▂▃▄▅▆▇█"[max(0, round(value / top * 7))] for value in recent.history)
+        yield f"{spark}  " * style.drawing + ", ".join(rates) + " on rank 0" * (run.world_size > 1)
+    main = frame.summary.loops.get(recent.loop)
+    so_far = [f"{percent(main.mfu)} MFU"] if main and main.mfu is not None else []
+    so_far += [f"{percent(job.goodput)} goodput"] if job and resumed else []
+    if so_far:
+        yield f"So far: {', '.join(so_far)}"
 
 
 def _panels(frame: Frame) -> Iterator[Panel]:
@@ -80,5 +88,6 @@ def _panels(frame: Frame) -> Iterator[Panel]:
         note = f"{words}; the median is {duration(median(work.values()))}."
         yield Panel("Slowest ranks", f"work in a step{seen}", notes=[note])
     large = [each for each in frame.findings if sentences.matters(each)][:3]
-    notes = [sentences.finding_text(each) for each in large] or ["Nothing stands out."]
+    notes = [sentences.finding_text(each, frame.summary) for each in large]
+    notes = notes or [sentences.no_findings(frame.summary)]
     yield Panel("Findings", "so far" * (frame.state != "ended"), notes=notes)

@@ -23,7 +23,7 @@ def render(summary: Summary) -> str:
     parts = [f"# {_text(name)}", _text(facts), *map(_text, sentences.answer(summary)[:-1])]
     if summary.findings:
         items = (
-            f"- **{_text(each.kind)}**: {_text(sentences.finding_text(each))}"
+            f"- **{_text(each.kind)}**: {_text(sentences.finding_text(each, summary))}"
             for each in summary.findings
         )
         parts += ["## Findings", "\n".join(items)]

@@ -54,18 +54,35 @@ def answer(summary: Summary) -> list[str]:
     """The report's first lines: how fast the main loop is, and the one thing to do."""
     name, lines = summary.run.main_loop, []
     if name is not None:
-        lines.append(f"{name}: {pace(summary.loops[name])}.")
+        lines.append(f"{name}{ranks_covered(summary)}: {pace(summary.loops[name])}.")
     first = next((each for each in summary.findings if matters(each)), None)
-    if first is None and name is not None and summary.loops[name].steady_steps < MIN_STEPS:
-        return [*lines, f"Nothing to say yet: findings need {MIN_STEPS} steps after the warm-up."]
-    return [*lines, finding_text(first) if first else "Nothing stands out."]
+    return [*lines, finding_text(first, summary) if first else no_findings(summary)]
 
 
-def finding_text(finding: Finding) -> str:
+def ranks_covered(summary: Summary) -> str:
+    """Says so where a rate is not the whole job's."""
+    run, known = summary.run, sum(row.steps > 0 for row in summary.ranks)
+    if run.world_size > 1 and not summary.ranks:
+        return f", on rank {run.rank} alone"
+    return f", on {known:,} of {run.world_size:,} ranks" * (0 < known < run.world_size)
+
+
+def no_findings(summary: Summary) -> str:
+    main = summary.loops.get(summary.run.main_loop or "")
+    if main is not None and main.steady_steps < MIN_STEPS:
+        return f"Nothing to say yet: findings need {MIN_STEPS} steps after the warm-up."
+    return "Nothing stands out."
+
+
+def finding_text(finding: Finding, summary: Summary) -> str:
+    if not finding.saves_share:
+        return finding.message
+    whole, whole_s = "run", summary.run.wall_s
+    if finding.kind == "overhead" and summary.job:  # with its start-up and its other attempts
+        whole, whole_s = "job", summary.job.wall_s
+    gain = f"{duration(finding.saves_share * whole_s)}, {percent(finding.saves_share)}"
     at_most = "up to " * (finding.kind == "launch_bound")
-    whole = "job" if finding.kind == "overhead" else "run"  # with start-up and other attempts
-    gain = f" A fix would save {at_most}{percent(finding.saves_share)} of the {whole}."
-    return finding.message + gain * bool(finding.saves_share)
+    return f"{finding.message} A fix would save {at_most}{gain} of the {whole}."
 
 
 def other_findings(summary: Summary, *, full: bool) -> list[tuple[str, str]]:
@@ -73,7 +90,7 @@ def other_findings(summary: Summary, *, full: bool) -> list[tuple[str, str]]:
     large = [each for each in summary.findings if matters(each)]
     small = [each for each in summary.findings if not matters(each)]
     shown = large[1:] + small if full else large[1:_MAX_FINDINGS]
-    lines = [(each.kind, finding_text(each)) for each in shown]
+    lines = [(each.kind, finding_text(each, summary)) for each in shown]
     if more := 0 if full else len(large[_MAX_FINDINGS:]):
         lines.append(("more", f"{more:,} more are in the full report."))
     if small and not full:

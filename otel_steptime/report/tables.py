@@ -13,6 +13,7 @@ from otel_steptime.report.layout import Line, Panel, Table
 from otel_steptime.stats.model import (
     Job,
     Loader,
+    LoaderPart,
     Loop,
     SectionRow,
     StepPart,
@@ -22,7 +23,7 @@ from otel_steptime.stats.model import (
 from otel_steptime.stats.totals import Path
 from otel_steptime.stats.units import duration, percent, plural, rate
 
-Item = TypeVar("Item", SectionRow, StepPart)
+Item = TypeVar("Item", SectionRow, StepPart, LoaderPart)
 _ROOM = {True: (24, 200), False: (8, 16)}  # in the full report or not: rows a level, and in all
 _MAX_CATEGORY_ROWS = 20
 _MAX_LOOPS = 8
@@ -49,7 +50,9 @@ def panels(summary: Summary, *, full: bool = True) -> list[Panel]:
         result += map(_loader, summary.loaders)
     if summary.ranks:
         result.append(_ranks(summary, full))
-    if summary.job and (full or summary.job.attempts > 1):
+    if summary.job and summary.job.attempts > 1:
+        result.insert(0, _job(summary.job, full))
+    elif summary.job and full:
         result.append(_job(summary.job, full))
     if full:
         result += [_categories(summary), *[_about(summary)] * bool(summary.run.command)]
@@ -142,7 +145,7 @@ def _sections(summary: Summary, full: bool) -> Panel:
     notes = []
     if run.overlapping or any(row.overlapping for row in summary.sections):
         notes.append("* The sections under it overlap in time, and may add up to more.")
-    subtitle = f"summed over {len(summary.ranks):,} ranks" if summary.ranks else "whole run"
+    subtitle = f"summed over {plural(len(summary.ranks), 'rank')}" if summary.ranks else "whole run"
     subtitle += "; median and p95 are of the time in a step" * bool(in_a_step)
     table = Table(["Section", "Calls", "Total", "Median", "p95", "% total"], lines)
     return Panel("Sections", subtitle, [table], notes)
@@ -189,15 +192,19 @@ def _loader(loader: Loader) -> Panel:
     facts += [f"{plural(loader.workers_needed or 0, 'worker')} needed"] * (
         loader.workers_needed is not None
     )
-    lines = [
-        Line(
-            [part.path[-1], duration(part.mean_s), percent(part.share)],
-            part.share,
-            "data",
-            (False,) * (len(part.path) - 1),
-        )
-        for part in loader.parts
-    ]
+
+    def line(name: str, seconds: float, *, minor: bool = True) -> Line:
+        share = seconds / loader.batch_s if loader.batch_s else None
+        return Line([name, duration(seconds), percent(share)], share, "data", minor=minor)
+
+    def other(part: LoaderPart | None) -> float | None:
+        inside = [each.mean_s for each in loader.parts if part and each.path[:-1] == part.path]
+        return max(0.0, part.mean_s - sum(inside)) if part else None
+
+    def named(part: LoaderPart) -> Line:
+        return line(part.path[-1], part.mean_s, minor=False)
+
+    lines = _tree_lines(loader.parts, (), lambda part: part.mean_s, named, line, other)
     table = Table(["Making a batch", "Mean", "% batch"], lines)
     return Panel(f"Loader of {loader.loop}", ", ".join(facts), [table] * bool(lines))
 
@@ -214,7 +221,13 @@ def _job(job: Job, full: bool) -> Panel:
         f"{name} {duration(job.parts_s[name])}" for name in parts if parts[name] >= 0.001
     )
     tables = [Table(["Part", "Time", "% job"], lines)] * (full and bool(lines))
-    return Panel(f"Job {job.name or ''}".strip(), subtitle, tables, [f"{words}."] * (not full))
+    notes = [
+        "Goodput is the share of the job's time that went into training." if full else f"{words}."
+    ]
+    if len({row.world_size for row in job.timeline}) > 1:
+        notes.append(f"Ranks: {', then '.join(str(row.world_size) for row in job.timeline[-8:])}.")
+    name = re.sub(r"(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", "", job.name or "")  # torchrun's is a UUID
+    return Panel(f"Job {name}".strip(), subtitle, tables, notes)
 
 
 def _about(summary: Summary) -> Panel:
@@ -233,9 +246,9 @@ def _steady_figures(loop: Loop) -> Table:
     if loop.data_s.mean is not None:
         lines.append(times("Data wait", loop.data_s))
     for unit, rates in loop.throughput.items():
-        lines.append(
-            Line([f"{unit}/s", rate(rates.mean), rate(rates.min), "", "", "", rate(rates.max)])
-        )
+        if unit != "flops":  # those have a sentence below the table
+            mean, least, most = map(rate, (rates.mean, rates.min, rates.max))
+            lines.append(Line([f"{unit}/s", mean, least, "", "", "", most]))
     return Table(["Steady", "Mean", "Min", "Median", "p95", "p99", "Max"], lines)
 
 

@@ -6,6 +6,7 @@ import html
 import io
 import os
 import random
+import re
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
@@ -26,6 +27,8 @@ try:
 finally:
     random.setstate(_job_random_state)
 
+_INSEPARABLE = re.compile(r"(?<=\d) (?=[mµun]?s\b)|(?<=, run) ")
+_GLUE = "\ue000"  # stands in for a space. It is not printable, so no text of the user's has it
 _WIDTH = 80
 _MAX_WIDTH = 100
 _MAX_INDENT = 6
@@ -62,6 +65,10 @@ class Style:
         words = printable(words if self.drawing else words.replace(" µs", " us"))
         return Text(words.encode(self.encoding, "backslashreplace").decode(self.encoding), style)
 
+    def sentence(self, words: str, style: str = "") -> Text:
+        """For `show`, which will not break a line between a figure and its unit."""
+        return Text(_INSEPARABLE.sub(_GLUE, self.text(words).plain), style)
+
 
 def render(
     summary: Summary, style: Style = Style(), *, traces: bool = True, full: bool = False
@@ -70,10 +77,10 @@ def render(
         return sentences.nothing_recorded(summary)
     name, facts = sentences.headline(summary)
     title = Text.assemble(("steptime ", "bold cyan"), style.text(name, "bold"), "  ")
-    parts: list[RenderableType] = [title + style.text(facts, "dim")]
+    parts: list[RenderableType] = [title + style.sentence(facts, "dim")]
     *pace, advice = sentences.answer(summary)
-    parts += [style.text(line, "bold") for line in pace]
-    parts.append(style.text(advice, "green" if advice.startswith("Nothing") else "yellow"))
+    parts += [style.sentence(line, "bold") for line in pace]
+    parts.append(style.sentence(advice, "green" if advice.startswith("Nothing") else "yellow"))
     parts += layout(tables.panels(summary, full=full), style)
     if others := sentences.other_findings(summary, full=full):
         parts += ["", Text("Other findings", "bold")]
@@ -81,7 +88,7 @@ def render(
         findings.add_column(no_wrap=True)
         findings.add_column(overflow="fold")
         for kind, words in others:
-            findings.add_row(style.text(kind, "bold yellow"), style.text(words))
+            findings.add_row(style.text(kind, "bold yellow"), style.sentence(words))
         parts.append(Padding(findings, (0, 0, 0, 2), expand=False))
     body = show(parts, style)
     line = sentences.traces_line(summary) if traces else None
@@ -103,7 +110,7 @@ def show(parts: Iterable[RenderableType], style: Style) -> str:
     )
     for part in parts:
         console.print(part)
-    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+    return "\n".join(line.rstrip() for line in buffer.getvalue().replace(_GLUE, " ").splitlines())
 
 
 def layout(panels: Iterable[Panel], style: Style) -> Iterator[RenderableType]:
@@ -118,7 +125,7 @@ def layout(panels: Iterable[Panel], style: Style) -> Iterator[RenderableType]:
                 yield ""
             yield Padding(_table(table, style), (0, 0, 0, 2), expand=False)
         for note in panel.notes:
-            yield Padding(style.text(note), (0, 0, 0, 2 if panel.title else 0), expand=False)
+            yield Padding(style.sentence(note), (0, 0, 0, 2 if panel.title else 0), expand=False)
 
 
 def _table(table: Table, style: Style) -> Grid:

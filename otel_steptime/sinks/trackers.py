@@ -10,9 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from otel_steptime.diagnostics import OwnThread, background_work, guard
+from otel_steptime.diagnostics import OwnThread, background_work, guard, warn
 from otel_steptime.fold.finished import Batch
 from otel_steptime.imports import own_imports
+from otel_steptime.record.device import Clock
 from otel_steptime.sinks.progress import Window
 
 _LONGEST_INTERVAL_NS, _MAX_WAITING = 15 * 10**9, 1000
@@ -26,21 +27,33 @@ class Tracker:
         self._name = name
         self._waiting: deque[tuple[Log, int, dict[str, float]]] = deque(maxlen=_MAX_WAITING)
         self._wake = threading.Event()
-        self._closing = False
+        self._closing = self._offered = False
+        self._run: Any = None
         self._thread = OwnThread(name, self._work)
         self._thread.start()
 
-    def destination(self) -> Log | None:
-        """Asked on the job's thread, where MLflow keeps its active run. There may be none."""
+    def active_run(self) -> Any:
+        """Asked on the job's thread, where MLflow keeps it. There may be none."""
         raise NotImplementedError
+
+    def logger(self, run: Any) -> Log:
+        raise NotImplementedError
+
+    def has_moved_on(self) -> bool:
+        """Whether the script has begun another run since the last look, as in a sweep."""
+        with guard(f"logging to {self._name}"):
+            before, self._run = self._run, self.active_run() or self._run
+            return before is not None and self._run is not before
+        return False
 
     def finish(self) -> None:
         pass
 
     def put(self, step: int, figures: dict[str, float]) -> None:
         with guard(f"logging to {self._name}"):
-            if log := self.destination():
-                self._waiting.append((log, step, figures))
+            self._offered = True
+            if run := self.active_run():
+                self._waiting.append((self.logger(run), step, figures))
                 self._wake.set()
 
     def _work(self) -> None:
@@ -59,6 +72,8 @@ class Tracker:
         self._closing = True
         self._wake.set()
         self._thread.join(max(0, until - time.monotonic()))
+        if self._offered and self._run is None:
+            warn(f"nothing was logged to {self._name}, since the script had no active run there.")
 
 
 class _TensorBoard(Tracker):
@@ -71,8 +86,11 @@ class _TensorBoard(Tracker):
         self._writer: Any = None
         super().__init__("tensorboard")
 
-    def destination(self) -> Log | None:
-        return self._log if self._folder() else None
+    def active_run(self) -> bool:
+        return bool(self._folder())
+
+    def logger(self, run: Any) -> Log:
+        return self._log
 
     def _log(self, step: int, figures: dict[str, float]) -> None:
         self._writer = self._writer or self._open(f"{self._folder()}/tensorboard")
@@ -86,23 +104,24 @@ class _TensorBoard(Tracker):
 
 
 class _Wandb(Tracker):
-    def destination(self) -> Log | None:
-        run = getattr(sys.modules.get("wandb"), "run", None)
+    def active_run(self) -> Any:
+        return getattr(sys.modules.get("wandb"), "run", None)
 
+    def logger(self, run: Any) -> Log:
         def log(step: int, figures: dict[str, float]) -> None:
             if run is sys.modules["wandb"].run:  # else the script has finished it since
                 # Not committed, it joins the script's next row, and leaves its step alone.
                 run.log({**figures, "steptime/step": step}, commit=False)
 
-        return log if run is not None else None
+        return log
 
 
 class _Mlflow(Tracker):
-    def destination(self) -> Log | None:
-        mlflow: Any = sys.modules.get("mlflow")
-        run: Any = getattr(mlflow, "active_run", bool)()
-        if not run:
-            return None
+    def active_run(self) -> Any:
+        return getattr(sys.modules.get("mlflow"), "active_run", bool)()
+
+    def logger(self, run: Any) -> Log:
+        mlflow = sys.modules["mlflow"]
         run_id, address = run.info.run_id, mlflow.get_tracking_uri()
 
         def log(step: int, figures: dict[str, float]) -> None:
@@ -121,20 +140,24 @@ class Trackers:
         names: tuple[str, ...],
         folder: Callable[[], Path | None],
         peak_flops: Callable[[], float | None],
+        clock: Clock,
     ) -> None:
+        self._clock = clock
         kinds = {"wandb": _Wandb, "mlflow": _Mlflow}
         self._trackers = [kinds[n](n) if n in kinds else _TensorBoard(folder) for n in names]
         self._peak_flops = peak_flops
         self._window = Window()
         self._rows: deque[dict[str, float]] = deque(maxlen=_MAX_WAITING)
         self._began_ns: int | None = None
-        self._due_ns = 0
+        self._due_ns = self._earliest_ns = 0
 
     def take(self, batch: Batch) -> None:
         for step in batch.steps:
             if step.completed and not step.section.node.in_chore and not step.warmup:
-                self._window.add(step)
                 now_ns = step.section.start_ns
+                if now_ns < self._earliest_ns:
+                    continue
+                self._window.add(step)
                 self._began_ns = now_ns if self._began_ns is None else self._began_ns
                 if now_ns >= self._due_ns:
                     age_ns = now_ns - self._began_ns
@@ -146,6 +169,10 @@ class Trackers:
         self._window = Window()
 
     def deliver(self) -> None:
+        if sum(tracker.has_moved_on() for tracker in self._trackers):
+            # We do not know at which step that was, so what has come so far goes to neither run.
+            self._rows.clear()
+            self._window, self._earliest_ns = Window(), self._clock()
         while self._rows:
             row = self._rows.popleft()
             step = int(row.pop("step"))

@@ -11,12 +11,14 @@ from otel_steptime.stats.totals import Attempt, Milestone, Totals
 from otel_steptime.stats.units import duration, percent
 
 PARTS = ("training", "data", "compile", "startup", "eval", "checkpoint", "redone", "down", "other")
-# For each: the share and the seconds from which it is large, and how much of it a fix would save.
-_LARGE = {"checkpoint": (0.1, 1, 0.5), "eval": (0.25, 1, 0.5), "startup": (0.2, 20, 0.5)}
+# For each: the share and the seconds from which it is large.
+_LARGE = {"checkpoint": (0.1, 1), "eval": (0.25, 1), "startup": (0.2, 20), "down": (0.1, 20)}
+_SAVED_BY_A_FIX = 0.5
 _ADVICE = {
     "checkpoint": ("Checkpoints take", "Save half as often, or in the background with async_save."),
     "eval": ("Validation takes", "Run it half as often, or on half the data."),
     "startup": ("Start-up takes", "To halve it, cache what is prepared before the first step."),
+    "down": ("The time between attempts takes", "Have torchrun or the scheduler restart it."),
 }
 _LARGE_LOSS = 0.05
 
@@ -103,7 +105,7 @@ def overhead(totals: Totals) -> Iterator[model.Finding]:
                 "interval_s": every_s,
             },
         )
-    for part, (share, seconds, saved) in _LARGE.items():
+    for part, (share, seconds) in _LARGE.items():
         covered = part == "checkpoint" and interval
         if shares[part] >= share and job.parts_s[part] >= seconds and not covered:
             what, advice = _ADVICE[part]
@@ -111,7 +113,7 @@ def overhead(totals: Totals) -> Iterator[model.Finding]:
             yield model.Finding(
                 "overhead",
                 f"{what} {percent(shares[part])} of the job, {took}. {advice}",
-                saves_share=saved * shares[part],
+                saves_share=_SAVED_BY_A_FIX * shares[part],
                 facts={"part": part, "interval_s": None},
             )
 

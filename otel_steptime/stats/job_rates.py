@@ -10,7 +10,8 @@ from otel_steptime.stats import model
 from otel_steptime.stats.loop_figures import throughput, throughput_with_warmup
 from otel_steptime.stats.totals import LoopTotals
 
-_Rates = dict[str, list[tuple[float, int]]]  # by unit: each rank's rate, and the time under it
+# By unit: each rank's rate, the time under it, and whether the rank had ended by then.
+_Rates = dict[str, list[tuple[float, int, bool]]]
 
 
 class JobRates:
@@ -21,7 +22,7 @@ class JobRates:
         self._step_rates: list[model.Rates] = []
         self._unshared: set[str] = set()
 
-    def add(self, loop: LoopTotals) -> None:
+    def add(self, loop: LoopTotals, *, ended: bool) -> None:
         steady, overall = throughput(loop)
         if loop.origins.get("flops", "").startswith(COUNTED):  # each rank has counted its own part
             self._unshared.add("flops")
@@ -32,7 +33,7 @@ class JobRates:
             (self._with_warmup, throughput_with_warmup(loop), loop.completed_ns or 0),
         ):
             for unit, rate in rates.items():
-                known[unit] += [] if rate is None else [(rate, time_ns)]
+                known[unit] += [] if rate is None else [(rate, time_ns, ended)]
 
     def applied_to(self, loop: model.Loop, batches: float) -> model.Loop:
         """`batches` is how many different ones the ranks work on at once."""
@@ -54,8 +55,13 @@ class JobRates:
         for unit in sorted(rates, key=lambda unit: unit == "steps"):
             # A pipeline's middle stages count no samples, and must not thin out the rate.
             counting = [each for each in rates[unit] if each[0]] or rates[unit]
-            longest_ns = max((time_ns for _, time_ns in counting), default=0)
-            shares = [rate * (time_ns / longest_ns) for rate, time_ns in counting if longest_ns]
+            longest_ns = max((time_ns for _, time_ns, _ in counting), default=0)
+            # A rank that left only a snapshot went on after it, as far as we know at that rate.
+            shares = [
+                rate * (time_ns / longest_ns if ended else 1)
+                for rate, time_ns, ended in counting
+                if longest_ns
+            ]
             if not shares or unit == "steps":
                 summed[unit] = max(shares, default=None)
             else:

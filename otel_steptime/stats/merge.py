@@ -75,7 +75,7 @@ class Merger:
         for loop in totals.loops:
             if loop.name not in self._loops:
                 self._loops[loop.name] = _Loop(loop)
-            self._loops[loop.name].add(rank, loop)
+            self._loops[loop.name].add(rank, loop, ended=totals.finished)
 
     def summary(self) -> model.Summary:
         pooled, world = self._pooled, self._pooled.identity.world_size
@@ -138,7 +138,7 @@ class _Loop:
         self._rates = JobRates()
         self._spreads: dict[str, float] = {}  # the widest, as if the ranks' batches varied together
 
-    def add(self, rank: int, loop: LoopTotals) -> None:
+    def add(self, rank: int, loop: LoopTotals, *, ended: bool) -> None:
         pooled = self._pooled
         for name in ("steps", "warmup", "failed", "interrupted", "total_ns"):
             setattr(pooled, name, max(getattr(pooled, name), getattr(loop, name)))
@@ -158,7 +158,7 @@ class _Loop:
         for step in loop.slowest:
             times = by_use(own_times(step.parts, step.time_ns), uses)
             self._add_slow_step(step, rank, step.time_ns - times[Use.WAIT] - times[Use.BACKWARD])
-        self._rates.add(loop)
+        self._rates.add(loop, ended=ended)
         for unit, spread in work_spread(loop).items():
             self._spreads[unit] = max(spread, self._spreads.get(unit, 0.0))
         if loop.step.count:

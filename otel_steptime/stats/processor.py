@@ -35,7 +35,16 @@ from otel_steptime.stats.loop_figures import (
     with_mfu,
 )
 from otel_steptime.stats.loops import LoopAccumulator, Receipts, stated_receipt
-from otel_steptime.stats.totals import Choice, Compiles, Identity, Path, Row, Totals, main_loop
+from otel_steptime.stats.totals import (
+    Choice,
+    Compiles,
+    Identity,
+    LoopTotals,
+    Path,
+    Row,
+    Totals,
+    main_loop,
+)
 from otel_steptime.stats.units import size
 
 T = TypeVar("T")
@@ -43,6 +52,7 @@ _MAX_LISTED = 64
 _MAX_NOTES = 3
 _MAX_PENDING = 16_384
 _DISCARDED = Outcome.DISCARDED
+_OVERLOADED_SHARE, _LONG_ENOUGH_NS = 0.2, 2e9
 
 
 class SummaryProcessor(SpanProcessor):
@@ -222,7 +232,7 @@ def summarize(totals: Totals) -> model.Summary:
             overlapping=any(row.overlap_ns for row in totals.rows if not row.path),
             main_loop=main.name if main else None,
             host_fallbacks=dict(totals.fallbacks),
-            notes=tuple(totals.notes),
+            notes=(*totals.notes, *_short_of_cores(main)),
             finished=totals.finished,
             overhead_share=totals.overhead_ns
             and ratio(min(totals.overhead_ns, totals.wall_ns), totals.wall_ns),
@@ -249,6 +259,15 @@ def summarize(totals: Totals) -> model.Summary:
         choices=tuple(totals.choices),
         syncs=None if totals.syncs is None else tuple(totals.syncs),
     )
+
+
+def _short_of_cores(loop: LoopTotals | None) -> list[str]:
+    """A load that is there from start to end makes no step stand out, and so no finding."""
+    if loop is None or loop.step.total < _LONG_ENOUGH_NS:
+        return []
+    share = min(1, loop.readings.get("core_wait_ns", 0) / loop.step.total)
+    note = f"The machine is overloaded: {loop.name} waited for a free core {share:.0%} of the time."
+    return [note] * (share >= _OVERLOADED_SHARE)
 
 
 def _about(totals: Totals) -> dict[str, Any]:

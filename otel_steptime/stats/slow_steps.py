@@ -180,7 +180,7 @@ def _slow_steps(group: list[Spike], loop: LoopTotals, totals: Totals) -> Finding
     restarts = loop.loader is not None and loop.loader.workers and not loop.loader.persistent
     if cause and cause.name == "epoch_start" and restarts:
         advice = "Try persistent_workers=True."
-    searchable = totals.export and totals.export.destination not in (None, "the run folder")
+    searchable = totals.export and totals.export.searchable
     return Finding(
         "slow_step",
         f"{what}: {why}. {advice}"

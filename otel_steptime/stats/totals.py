@@ -244,6 +244,11 @@ class Export:
     pending: int = 0
     destination: str | None = None
 
+    @property
+    def searchable(self) -> bool:
+        """Whether there is somewhere to look a trace up."""
+        return self.destination not in (None, "the run folder")
+
     def plus(self, other: Export, times: int = 1) -> Export:
         pairs = zip(astuple(self)[:4], astuple(other)[:4], strict=True)
         sent, dropped, not_traced, pending = (mine + times * theirs for mine, theirs in pairs)

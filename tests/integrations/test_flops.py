@@ -162,3 +162,13 @@ def test_the_jobs_own_count_meets_the_precision_of_its_layers(start, monkeypatch
         run.clock.advance(1)
     assert loop()["mfu"] == mfu and st.summary().run.precision == ("bf16" if mfu else "fp32")
     assert not torch.nn.modules.module._global_forward_pre_hooks
+
+
+def test_a_loaders_augmentation_is_not_the_models_work(start):
+    run = start(count_flops=True)
+    model, blur = nn.Linear(D, D, bias=False), torch.eye(D)
+    loader = torch.utils.data.DataLoader(range(3), collate_fn=lambda _: torch.ones(B, D) @ blur)
+    for batch in st.steps(loader):
+        model(batch).sum().backward()
+        run.clock.advance(1)
+    assert loop()["throughput"]["flops"]["mean"] == 2 * (2 * B * D * D)  # forward, and the weights'

@@ -44,8 +44,17 @@ def test_redone_steps_and_the_time_down(attempt, numbered):
     parts = {"training": 30, "data": 10, "startup": 20, "checkpoint": 8, "redone": 7, "down": 59}
     assert job["parts_s"] == approx(NOTHING | parts)
     assert (job["attempts"], job["wall_s"], job["goodput"]) == (2, 134, approx(30 / 134))
-    (finding,) = findings("overhead")
+    down, finding = findings("overhead")
+    assert (down["part"], down["saves_share"]) == ("down", approx(59 / 134 / 2))
+    assert "A fix would save 29.50 s, 22.0% of the job." in " ".join(str(st.summary()).split())
     assert finding["interval_s"] == approx((2 * 2 * 47) ** 0.5)
+
+
+@pytest.mark.parametrize("fails", [True, False])
+def test_a_second_launch_after_a_failure_is_told_of_the_job_name(attempt, fails):
+    attempt(0, 3, fails=fails)
+    assert attempt(100, 3)["attempts"] == 1
+    assert ("--job" in str(st.summary())) == fails
 
 
 def test_an_attempt_that_ended_well_loses_nothing(attempt):

@@ -33,7 +33,7 @@ def test_it_follows_a_job_through_a_kill_and_a_restart(tmp_path, frame):
                 time.sleep(0.02)
     """
     folder = tmp_path / "run"
-    for attempt in ("running run", "attempt 2"):
+    for attempt in ("running run", "train in this attempt: step"):
         job = launch(
             script(tmp_path, code), env={"STEPTIME_RUN_DIR": str(folder), "STEPTIME_JOB": "a"}
         )
@@ -72,6 +72,7 @@ def test_the_slowest_ranks_come_from_their_snapshots(start, tmp_path, frame, mon
     current_engine().snapshots.save_totals()
     eventually(lambda: "rank 1 2.00 s, rank 0 1.00 s" in frame(tmp_path))
     assert "Rank 1 on" in frame(tmp_path)
+    eventually(lambda: "1.00 steps/s on rank 0" in frame(tmp_path))
 
 
 def test_thousands_of_ranks_take_turns_at_the_disk(start, monkeypatch):

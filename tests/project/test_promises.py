@@ -4,18 +4,25 @@ import ast
 import dataclasses
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import otel_steptime as st
 from otel_steptime import attributes, testing
 from otel_steptime.cli.inputs import load_summary
+from otel_steptime.cli.main import main
+from otel_steptime.stats import model
 from otel_steptime.stats.saved import SCHEMA, totals_from_json, totals_to_json
 from tests.support import ROOT, python
 
 SAVED = Path(__file__).with_name("format-1")
+# A real job of two ranks with loader workers and counted FLOPs, killed once and resumed.
+TWO_ATTEMPTS = Path(__file__).with_name("two-attempts")
 
 
 def test_the_public_names():
@@ -73,8 +80,56 @@ def test_every_saved_figure_comes_back_from_the_summary_or_the_totals_alone(tmp_
     assert contains(load_summary(tmp_path / "run").to_dict(), saved)
 
 
+@pytest.mark.parametrize("left_out", ["summary.json", "rank-*"])
+def test_a_saved_job_with_attempts_loaders_and_mfu_opens_whole(tmp_path, left_out):
+    shutil.copytree(TWO_ATTEMPTS, tmp_path / "run", ignore=shutil.ignore_patterns(left_out))
+    (file,) = TWO_ATTEMPTS.glob("*/summary.json")
+    saved = json.loads(file.read_text())
+    assert saved["job"]["attempts"] == 2 and saved["loops"]["train"]["mfu"]
+    assert saved["loaders"] and saved["rank_work"] and saved["findings"][0]["ranks"] == [1]
+    for finding in saved["findings"]:
+        del finding["message"]
+    assert contains(load_summary(tmp_path / "run" / file.parent.name).to_dict(), saved)
+
+
+def test_a_saved_job_can_be_watched_and_resumed(start, tmp_path, capsys):
+    shutil.copytree(TWO_ATTEMPTS, tmp_path / "run")
+    assert main(["watch", "--once", str(tmp_path / "run"), "--run", "9c09edfc7f6b"]) == 0
+    assert "train: step 24," in capsys.readouterr().out
+    start(run_dir=tmp_path / "run", job="pinned")
+    list(st.steps(range(3)))
+    assert st.summary().to_dict()["job"]["attempts"] == 3
+
+
+def test_each_key_of_the_summary_is_documented():
+    documented = set(re.findall(r"\w+", (ROOT / "docs/formats.md").read_text()))
+    kinds = [kind for kind in vars(model).values() if dataclasses.is_dataclass(kind)]
+    keys = {field.name for kind in kinds for field in dataclasses.fields(kind)}
+    assert keys - documented == {"facts"}  # those become the finding's own keys
+
+
+def test_the_metrics(start):
+    reader, clock = InMemoryMetricReader(), testing.FakeClock()
+    start(clock=clock, meter_provider=MeterProvider([reader]), peak_flops=1e9)
+    for _ in st.steps(range(3), flops=1e6):
+        clock.advance(1)
+    st.shutdown()
+    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    found = {m.name: (m.unit, *sorted(m.data.data_points[0].attributes)) for m in scope.metrics}
+    expected = {
+        "step.duration": ("s", "loop rank run_id"),
+        "section.time": ("s", "category loop path rank run_id"),
+        "work": ("", "loop rank run_id unit"),
+        "mfu": ("", "loop rank run_id"),
+    }
+    assert found == {
+        f"steptime.{name}": (unit, *(f"steptime.{key}" for key in keys.split()))
+        for name, (unit, keys) in expected.items()
+    }
+
+
 def test_saved_totals_are_written_back_with_every_key_and_value():
-    for file in SAVED.glob("*.totals.json"):
+    for file in [*SAVED.glob("*.totals.json"), *TWO_ATTEMPTS.rglob("*.totals.json")]:
         text = file.read_text()
         assert contains(json.loads(totals_to_json(totals_from_json(text))), json.loads(text))
 

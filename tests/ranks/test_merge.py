@@ -38,6 +38,30 @@ def test_ranks_that_share_a_batch_count_it_once(start, tmp_path, size, expected)
     assert summary["findings"] == []
 
 
+@pytest.mark.parametrize(
+    ("steps", "ended", "line"),
+    [
+        (5, True, "train: 1.00 s a step, 48.00 samples/s"),
+        (5, False, "train: 1.00 s a step, 64.00 samples/s"),
+        (0, False, "train, on 1 of 2 ranks: 1.00 s a step, 32.00 samples/s"),
+    ],
+)
+def test_an_older_snapshot_of_a_killed_rank_does_not_lower_the_rate(
+    start, tmp_path, steps, ended, line
+):
+    merger = Merger()
+    for rank, count in enumerate([10, steps]):
+        run = start(run_dir=tmp_path / str(rank))
+        for _ in st.steps(range(count), samples=32):
+            run.clock.advance(1)
+        st.shutdown()
+        totals = totals_from_json((tmp_path / str(rank) / "rank-0.totals.json").read_text())
+        totals.identity = dataclasses.replace(totals.identity, rank=rank, world_size=2)
+        totals.finished = ended or not rank
+        merger.add(totals)
+    assert line in str(merger.summary())
+
+
 @pytest.mark.parametrize("others", [1, 3])
 @pytest.mark.parametrize(
     ("slow", "section"), [((0.08, 0.05, 0.01), "forward"), ((0.03, 0.05, 0.06), "optimizer")]

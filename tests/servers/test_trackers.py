@@ -71,10 +71,37 @@ print(json.dumps([len(client.search_runs(["0"])), *steps]))
     assert (runs, own) == (1, list(range(80))) and len(ours) > 1
 
 
+def test_each_run_of_a_sweep_gets_only_its_own_steps(tmp_path):
+    code = """
+import mlflow
+mlflow.set_tracking_uri("file:mlruns")
+ids = []
+for pause in (0.2, 0):
+    with mlflow.start_run() as run:
+        ids.append(run.info.run_id)
+        train(lambda step: time.sleep(pause * (step > 68)))
+history = mlflow.MlflowClient().get_metric_history(ids[1], "steptime/step_s")
+print(json.dumps([(m.step, m.value) for m in history]))
+"""
+    points = run_script(tmp_path, "mlflow", code)
+    assert points and all(step > 81 and seconds < 0.15 for step, seconds in points)
+
+
+def test_a_script_with_no_active_run_gets_one_warning(start, warnings_):
+    run = start(log_to="wandb")
+    for _ in st.steps(range(30)):
+        run.clock.advance(1)
+    st.shutdown()
+    (warning,) = warnings_()
+    assert "nothing was logged to wandb" in warning
+
+
 def test_a_tracker_that_hangs_or_fails_holds_nothing_up(start, monkeypatch, warnings_):
     go_on = threading.Event()
-    monkeypatch.setattr(trackers._Wandb, "destination", lambda _: lambda *_: go_on.wait())
-    monkeypatch.setattr(trackers._Mlflow, "destination", lambda _: lambda *_: 1 / 0)
+    monkeypatch.setattr(trackers._Wandb, "logger", lambda *_: lambda *_: go_on.wait())
+    monkeypatch.setattr(trackers._Mlflow, "logger", lambda *_: lambda *_: 1 / 0)
+    for kind in (trackers._Wandb, trackers._Mlflow):
+        monkeypatch.setattr(kind, "active_run", lambda _: True)
     run = start(log_to="wandb,mlflow", exit_timeout=0.2)
     for _ in st.steps(range(3000)):
         run.clock.advance(20)

@@ -12,6 +12,8 @@ from pytest import approx
 import otel_steptime as st
 from otel_steptime.record import system
 from otel_steptime.stats.causes import find_cause
+from otel_steptime.stats.processor import summarize
+from otel_steptime.stats.saved import totals_from_json
 from tests.support import findings, spend
 
 SECOND = 10**9
@@ -141,3 +143,14 @@ def test_with_no_counts_only_what_looks_like_larger_batches_is_excused(run, name
     for number in st.steps(range(400)):
         spend(run.clock, name, 0.05 + extra(number, rng))
     assert bool(findings("slow_step")) == slow
+
+
+@pytest.mark.parametrize(("waited", "told"), [(0.1, False), (0.4, True)])
+def test_a_machine_that_is_overloaded_throughout_is_named(start, tmp_path, waited, told):
+    run = start(run_dir=tmp_path)
+    for _ in st.steps(range(10)):
+        run.clock.advance(1)
+    st.shutdown()
+    totals = totals_from_json((tmp_path / "rank-0.totals.json").read_text())
+    totals.loops[0].readings["core_wait_ns"] = round(10 * waited * SECOND)
+    assert ("waited for a free core 40% of the time" in str(summarize(totals))) == told
