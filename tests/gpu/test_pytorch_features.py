@@ -7,6 +7,8 @@ import warnings
 
 import pytest
 import torch
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from pytest import approx
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -169,6 +171,18 @@ def test_peak_memory_is_reported_and_the_jobs_own_counter_left_alone(run):
     assert peaks == [64 << 20, 256 << 20, 256 << 20]
     assert summary()["run"]["peak_memory_bytes"] == torch.cuda.max_memory_allocated()
     assert summary()["run"]["device"] == "cuda:0"
+
+
+def test_the_peak_is_a_metric_too(start):
+    reader = InMemoryMetricReader()
+    start(clock=None, timing="events", meter_provider=MeterProvider([reader]))
+    with st.step():
+        torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+        RealCuda.host(0.03)
+    st.shutdown()
+    (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+    (peak,) = (metric for metric in scope.metrics if metric.name == "steptime.memory.peak")
+    assert (peak.unit, peak.data.data_points[0].value) == ("By", torch.cuda.max_memory_allocated())
 
 
 @pytest.mark.parametrize("way", ["by hand", "instrumented"])
