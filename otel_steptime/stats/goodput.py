@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from otel_steptime.stats import model
-from otel_steptime.stats.totals import Attempt, Milestone, Totals
+from otel_steptime.stats.totals import Attempt, Milestone, Totals, main_loop
 from otel_steptime.stats.units import duration, percent
 
 PARTS = ("training", "data", "compile", "startup", "eval", "checkpoint", "redone", "down", "other")
@@ -107,7 +107,8 @@ def overhead(totals: Totals) -> Iterator[model.Finding]:
         )
     for part, (share, seconds) in _LARGE.items():
         covered = part == "checkpoint" and interval
-        if shares[part] >= share and job.parts_s[part] >= seconds and not covered:
+        own_share = shares[part] * (1 - _validation_wait_share(totals) * (part == "eval"))
+        if own_share >= share and job.parts_s[part] >= seconds and not covered:
             what, advice = _ADVICE[part]
             took = duration(job.parts_s[part])
             yield model.Finding(
@@ -116,6 +117,14 @@ def overhead(totals: Totals) -> Iterator[model.Finding]:
                 saves_share=_SAVED_BY_A_FIX * shares[part],
                 facts={"part": part, "interval_s": None},
             )
+
+
+def _validation_wait_share(totals: Totals) -> float:
+    """That much of validation is the loader's fault, and has a finding of its own."""
+    main = main_loop(totals.loops)
+    others = [loop for loop in totals.loops if loop is not main]
+    whole_ns = sum(loop.step.total for loop in others)
+    return sum(loop.data.total for loop in others) / whole_ns if whole_ns else 0
 
 
 def _interval(job: model.Job, checkpoints: int) -> tuple[float, float] | None:

@@ -71,6 +71,14 @@ def test_a_sweep_is_no_series_of_attempts_but_a_requeue_is(attempt, monkeypatch)
     assert attempt(300, 3, job="b")["attempts"] == 1
 
 
+def test_validation_that_is_long_only_by_its_loader_is_that_loaders_finding(run):
+    for _ in st.steps(range(10)):
+        run.clock.advance(1)
+    for _ in st.steps(slow_loader(run.clock, 0.75, range(10)), "eval"):
+        run.clock.advance(0.25)
+    assert [(each["kind"], each["loop"]) for each in findings()] == [("data_bound", "eval")]
+
+
 def test_validation_that_takes_a_large_share(run):
     for _ in range(3):
         for _ in st.steps(range(10)):
