@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import signal
 import statistics
 import subprocess
 import sys
@@ -26,10 +27,15 @@ def take_turns(contenders, turns):
             command = [sys.executable, "-W", "ignore", *map(str, arguments)]
             processes[name] = stack.enter_context(subprocess.Popen(command, env=env, **pipes))
             totals[name] = [float(processes[name].stdout.readline())]
+            stack.callback(processes[name].send_signal, signal.SIGCONT)
+            processes[name].send_signal(signal.SIGSTOP)
         for _ in range(turns):
             for name, process in processes.items():
+                process.send_signal(signal.SIGCONT)
                 print(file=process.stdin, flush=True)
                 totals[name].append(float(process.stdout.readline()))
+                # Or its threads would use CPU time in all the others' turns too.
+                process.send_signal(signal.SIGSTOP)
     return {name: [b - a for a, b in itertools.pairwise(each)] for name, each in totals.items()}
 
 

@@ -147,8 +147,8 @@ class Fold:
         start, end, device = block.start_ns, block.end_ns or 0, None
         if block.end_mark is not None:
             start, end, device = self._clocks.times(block, end, self._offset(block, above))
-        crowded = len(trace.inside) >= MAX_TRACE_SPANS or trace.ended or above.section is not None
-        if crowded or (busy and start < busy[-1]):
+        is_late = trace.ended or above.section is not None
+        if is_late or (busy and start < busy[-1]) or len(busy) >= intervals.MAX_EDGES:
             return False
         fields = (  # of a FinishedSection, in order
             node, start, end - start, block.serial, above.key, block.outer, trace.step, device,
@@ -156,7 +156,10 @@ class Fold:
         )  # fmt: skip
         section = block.finished = _new(FinishedSection, fields)
         batch.sections.append(section)
-        trace.inside.append(section)
+        if len(trace.inside) < MAX_TRACE_SPANS:
+            trace.inside.append(section)
+        else:
+            trace.keep(block, section)
         busy += [start, end]
         if node.waits_for_data:
             above.add_part(node, end - start, None, is_step=False)

@@ -51,14 +51,17 @@ class ThreadReadings:
     def __init__(self) -> None:
         self._file = _OpenFile("/proc/thread-self/schedstat")
         self._waited_ns = 0
+        self.switches = -1  # how often it has left its core
         self.close = self._file.close
 
     def read(self) -> tuple[int, int, int]:
         """CPU time, the wait for a core, and bytes from disk."""
-        fields = self._file.read().split()
-        if len(fields) == 3 and fields[1].isdigit():
-            self._waited_ns = max(self._waited_ns, int(fields[1]))
         usage = resource.getrusage(resource.RUSAGE_THREAD)
+        switches = usage.ru_nvcsw + usage.ru_nivcsw
+        if switches != self.switches:  # else it cannot have waited, and the file is slow to read
+            self.switches, fields = switches, self._file.read().split()
+            if len(fields) == 3 and fields[1].isdigit():
+                self._waited_ns = max(self._waited_ns, int(fields[1]))
         return int((usage.ru_utime + usage.ru_stime) * 1e9), self._waited_ns, usage.ru_inblock * 512
 
 
@@ -89,11 +92,13 @@ class SystemProbe:
             if self._cgroup is None or len(self._threads) >= _MAX_THREADS:
                 return 0, 0, 0, 0
             readings = self._threads[thread] = ThreadReadings()
-        if self._cgroup and now_ns - self._throttling_read_ns > _THROTTLING_EVERY_NS:
+        switches, own = readings.switches, readings.read()
+        is_due = now_ns - self._throttling_read_ns > _THROTTLING_EVERY_NS
+        if self._cgroup and is_due and readings.switches != switches:
             self._throttling_read_ns = now_ns
             if found := re.search(rb"throttled_(usec|time) (\d+)", self._cgroup.read()):
                 self._throttled_ns = int(found[2]) * (1000 if found[1] == b"usec" else 1)
-        self._latest, self._latest_thread = (*readings.read(), self._throttled_ns), thread
+        self._latest, self._latest_thread = (*own, self._throttled_ns), thread
         self._read_ns = now_ns
         return self._latest
 
