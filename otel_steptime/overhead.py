@@ -9,7 +9,7 @@ from otel_steptime.stats.totals import Totals
 
 # Timing the recording itself would double its cost. It is Python code like the fold's, so it is
 # estimated from the fold's time, by these ratios from `make bench`.
-_BY_HAND, _INSTRUMENTED = 1.5, 2.0
+_BY_HAND, _INSTRUMENTED = 3.0, 2.0
 
 
 class Overhead:

@@ -106,12 +106,12 @@ class Recorder:
 
     def before_step(self) -> None:
         """Between two steps of training, on their thread."""
-        for watcher in self.step_watchers[:]:
+        for watcher in self.step_watchers:
             again = False
             with guard("watching a step"):
                 again = watcher()
-            if not again:
-                self.step_watchers.remove(watcher)
+            if not again:  # another thread's step may have taken it out already
+                self.step_watchers = [each for each in self.step_watchers if each is not watcher]
 
     def backward_caller(self) -> Section | None:
         """On one of autograd's threads: the section that waits for this backward pass."""

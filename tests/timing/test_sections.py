@@ -14,6 +14,7 @@ from opentelemetry import trace
 from opentelemetry.trace import StatusCode
 
 import otel_steptime as st
+from otel_steptime.process import process
 from tests.support import python, rows, spend, totals
 
 
@@ -260,3 +261,19 @@ def test_a_section_is_current_with_the_default_runtime_context_or_a_named_one(ru
     """
     out, _ = python("-c", code, env={"OTEL_PYTHON_CONTEXT": runtime} if runtime else {})
     assert out.split() == [str(bool(runtime))]
+
+
+def test_two_threads_may_begin_their_first_steps_at_once(run):
+    both = threading.Barrier(2, timeout=30)
+    process.recorder.step_watchers.append(lambda: both.wait() < 0)
+
+    def work():
+        with st.step():
+            pass
+
+    threads = [threading.Thread(target=work) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert rows()["train"]["count"] == 2
