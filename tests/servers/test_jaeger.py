@@ -172,7 +172,7 @@ def test_the_collector_forwards_with_headers_and_tls_and_retries(collector, priv
         assert backend.headers[-1]["x-team"] == "secret"
 
 
-def test_a_killed_jaeger_costs_only_the_spans_that_the_report_counts(own_jaeger):
+def test_spans_wait_for_a_killed_jaeger_to_come_back(own_jaeger):
     code = """if True:
         import sys, time, otel_steptime as st
         st.setup("killed", trace_every=1)
@@ -182,7 +182,7 @@ def test_a_killed_jaeger_costs_only_the_spans_that_the_report_counts(own_jaeger)
                 export()  # so that the first step leaves at once
                 time.sleep(0.01)
             waited = export()["pending"]
-            while export()["pending"]:
+            while phase == "up\\n" and export()["pending"]:
                 time.sleep(0.05)
             print(waited, flush=True)
     """
@@ -193,22 +193,22 @@ def test_a_killed_jaeger_costs_only_the_spans_that_the_report_counts(own_jaeger)
     }
     job = launch("-c", code, env=env, stdin=-1)
 
-    def phase():
-        print(file=job.stdin, flush=True)
+    def phase(jaeger_is="up"):
+        print(jaeger_is, file=job.stdin, flush=True)
         return int(job.stdout.readline())
 
     with own_jaeger.bare() as server:
         phase()
         server.kill()
         server.wait()
-    assert phase() > 20  # the steps ran on while their spans were still being retried
+    assert phase("down") > 20  # the steps ran on while their spans were still being retried
     with own_jaeger.bare():
         phase()
         _, err = finish(job)
-        traces = own_jaeger.wait_for("killed", 80)
+        traces = own_jaeger.wait_for("killed", 120)
     numbers = {tags(s).get("steptime.step") for trace in traces for s in trace["spans"]}
-    assert numbers == {None, *range(20), *range(40, 60)}
-    assert "80 spans sent" in err and "40 lost" in err and err.count("being lost") == 1
+    assert numbers - {None} == set(range(60))
+    assert "120 spans sent" in err and " lost" not in err
 
 
 def test_a_running_job_shows_whole_traces_and_a_huge_step_opens(jaeger, page):
@@ -270,14 +270,14 @@ def test_ranks_stand_one_under_another_in_one_trace(jaeger, page, picture):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     python(*torchrun, "--nproc-per-node=3", ROOT / "examples/ddp.py", "--slow-rank=1", env=env)
     (trace,) = eventually(
-        lambda: [t for t in jaeger.traces("ddp", {"steptime.step": "20"}) if len(t["spans"]) >= 15]
+        lambda: [t for t in jaeger.traces("ddp", {"steptime.step": "20"}) if len(t["spans"]) >= 18]
     )
-    assert len(trace["spans"]) == 15 and not any(span["warnings"] for span in trace["spans"])
-    page.set_viewport_size({"width": 1200, "height": 700})
+    assert len(trace["spans"]) == 18 and not any(span["warnings"] for span in trace["spans"])
+    page.set_viewport_size({"width": 1200, "height": 790})
     page.goto(f"http://localhost:{jaeger.ui}/trace/{trace['traceID']}")
     page.locator(".endpoint-name").first.wait_for()
     names = page.locator(".endpoint-name").all_inner_texts()
-    assert sorted(names[::5]) == [f"train (rank {rank})" for rank in range(3)]
+    assert sorted(names[::6]) == [f"train (rank {rank})" for rank in range(3)]
     page.screenshot(path=picture("jaeger-ranks.png"))
 
 
