@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from otel_steptime.diagnostics import on_own_thread
 from otel_steptime.fold.finished import DeviceTimes
 from otel_steptime.record.tape import Block
@@ -10,11 +12,13 @@ from otel_steptime.record.timeline import Mark
 MAX_WAITING = 8192
 _STARVED_NS = 100_000  # of queued work: a few short kernels
 _UNFINISHED = "events unfinished"
+_END_MARK, _NOTES, _PENDING_VALUES = map(attrgetter, ("end_mark", "notes", "pending_values"))
 
 
 def count_ready(blocks: list[Block], wait_s: float, *, give_up: bool) -> int:
     """How many come before the first that the device has not reached."""
-    if not any([b.end_mark or (not b.plain and b.notes) for b in blocks]):  # noqa: C419
+    all_notes = filter(None, map(_NOTES, blocks))
+    if not any(map(_END_MARK, blocks)) and not any(map(_PENDING_VALUES, all_notes)):
         return len(blocks)
     for count, block in enumerate(blocks):
         pending = block.end_mark is not None and block.end_mark.event is not None

@@ -8,7 +8,7 @@ import json
 import math
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from otel_steptime.diagnostics import give_way, on_own_thread
@@ -18,6 +18,7 @@ Loader = Callable[[Any], Any]
 # Step numbers, moments and a finding's own facts. No other number is ever below zero.
 _SIGNED = {"step", "number", "first_step", "max_step", "first_ns", "last_ns", "start_ns", "start_s"}
 _SIGNED |= {"facts", "buckets", "readings", "last_step"}
+_SCALARS = {int, float, str, bool, type(None)}
 
 
 class MalformedError(ValueError):
@@ -45,15 +46,19 @@ class Codec:
         }
 
     def dump(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [item if type(item) is int else self.dump(item) for item in value]
+        if isinstance(value, (list, tuple)):
+            return [item if type(item) in _SCALARS else self.dump(item) for item in value]
+        items: Iterable[tuple[Any, Any]]
         if isinstance(value, Mapping):
-            give_way()
-            return {str(key): self.dump(item) for key, item in value.items()}
-        if dataclasses.is_dataclass(value):
-            give_way()
-            return {key: self.dump(getattr(value, key)) for key in self._keys(type(value))}
-        return value
+            items = value.items()
+        elif dataclasses.is_dataclass(value):
+            items = [(key, getattr(value, key)) for key in self._keys(type(value))]
+        else:
+            return value
+        give_way()
+        return {
+            str(key): each if type(each) in _SCALARS else self.dump(each) for key, each in items
+        }
 
     def load(self, kind: type[T], data: Any) -> T:
         """Unknown keys are ignored, so that a later release may add some."""
