@@ -16,14 +16,14 @@ _COLOURS = 7
 _MAX_DEPTH = 12
 _MAX_RANKS = 32
 JOB_COLOURS = {
-    "down": "var(--line)",
+    "down": "var(--down)",
     "startup": "var(--c6)",
     "compile": "var(--c3)",
     "data": "var(--c0)",
     "training": "var(--c2)",
     "eval": "var(--c1)",
     "checkpoint": "var(--c4)",
-    "other": "var(--rest)",
+    "other": "var(--other)",
     "redone": "var(--c5)",
 }
 
