@@ -13,11 +13,11 @@ from tests.support import ROOT
 pytestmark = pytest.mark.jobs
 
 # Each pattern must match both the output on the page, and what the commands print now.
+# Gains and verdicts are left to the benchmarks, since they depend on how busy the machine is.
 SHOWN = {
     "tutorial.md": [
         r"train waits for data \S+ of the time. The loader needs .{9,30} of it in GaussianBlur\.",
-        r"With \d+ workers?, not 0, train would be \S+ times as fast",
-        r"data \S+ ms \S+ .s -\S+ faster",
+        r"data \S+ ms \S+ .s [-+]\S+%",
     ],
     "slow-steps.md": [r"Python's garbage collector ran for"],
     "ranks.md": [
@@ -26,7 +26,7 @@ SHOWN = {
     ],
     "mfu.md": [r"\d% MFU", r"of a peak of 0.1 TFLOP/s"],
     "restarts.md": [r"Job mlp 2 attempts", r"a checkpoint every \S+ m?s loses least"],
-    "compare.md": [r"--steps 150 --fast", r"data \S+ ms \S+ .s -\S+ faster"],
+    "compare.md": [r"--steps 150 --fast", r"data \S+ ms \S+ .s -\S+%"],
 }
 
 
