@@ -125,8 +125,31 @@ class SummaryProcessor(SpanProcessor):
             if section[_DETAILS] == _NO_DETAILS and not node.chore:
                 self.calls += 1
                 row.times.pending.append(section.duration_ns)
-            else:
-                self._add_in_detail(section, row)
+                continue
+            _, _, duration_ns, _, _, _, _, device, outcome, pause, overlap, spill, notes = section
+            if overlap:
+                self._row(node.parent or node).overlap_ns += overlap
+            if outcome is _DISCARDED:
+                row.uncounted_ns += duration_ns
+                continue
+            self.calls += 1
+            row.times.pending.append(duration_ns)
+            if node.chore:
+                self.ledger.add_chore(section)
+            if pause:
+                row.paused = True
+            if spill:
+                row.overlap_ns += spill
+            if device is not None and device.device_ns is not None:
+                row.device_ns += device.device_ns
+                row.starved_ns += device.device_ns * device.starved
+                row.host_ns = (row.host_ns or 0) + (device.host_ns or 0)
+            elif device is not None and device.fallback:
+                self._fallbacks[device.fallback] += 1
+            if notes is not NO_NOTES:
+                row.errors += notes.failed
+                if notes.attributes:
+                    self._read_attributes(section, notes.attributes)
         for step in batch.steps:
             if step.id.loop not in self.loops:
                 self.loops[step.id.loop] = LoopAccumulator(step, self.receipts)
@@ -140,32 +163,6 @@ class SummaryProcessor(SpanProcessor):
                 row.times.settle()
             for loop in self.loops.values():
                 loop.settle()
-
-    def _add_in_detail(self, section: FinishedSection, row: Row) -> None:
-        node, _, duration_ns, _, _, _, _, device, outcome, pause, overlap, spill, notes = section
-        if overlap:
-            self._row(node.parent or node).overlap_ns += overlap
-        if outcome is _DISCARDED:
-            row.uncounted_ns += duration_ns
-            return
-        self.calls += 1
-        row.times.pending.append(duration_ns)
-        if node.chore:
-            self.ledger.add_chore(section)
-        if pause:
-            row.paused = True
-        if spill:
-            row.overlap_ns += spill
-        if device is not None and device.device_ns is not None:
-            row.device_ns += device.device_ns
-            row.starved_ns += device.device_ns * device.starved
-            row.host_ns = (row.host_ns or 0) + (device.host_ns or 0)
-        elif device is not None and device.fallback:
-            self._fallbacks[device.fallback] += 1
-        if notes is not NO_NOTES:
-            row.errors += notes.failed
-            if notes.attributes:
-                self._read_attributes(section, notes.attributes)
 
     def _row(self, node: Node) -> Row:
         return self._rows.get(node) or self._rows.setdefault(node, Row(node.path, node.category))
