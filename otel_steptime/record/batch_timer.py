@@ -36,7 +36,7 @@ class BatchTimer:
         self._thread: int | None = None  # that is making a batch
         self._stack: list[tuple[tuple[str, ...], int, object]] = []  # path, start, and whose
         self._parts: dict[tuple[str, ...], int] = {}
-        self._calls = self._batches_to_skip = 0
+        self._calls = self._batches_made = self._batches_to_skip = 0
         self._composing = functools.cache(self._make_composing)  # a new one would compile again
         in_worker = worker is not None and system.AVAILABLE
         self._readings = system.ThreadReadings().read if in_worker else _cpu_time
@@ -74,7 +74,10 @@ class BatchTimer:
             time_ns, detailed = self._clock() - start_ns, self._batches_to_skip < 0
             if detailed and time_ns:
                 cost_share = self._calls * _CALL_COST_NS / time_ns
-                self._batches_to_skip = min(int(cost_share / _COST_SHARE), _MAX_SKIPPED_BATCHES)
+                # The gaps grow with the run, so that a short one has parts from after its warm-up.
+                longest_gap = min(self._batches_made, _MAX_SKIPPED_BATCHES)
+                self._batches_to_skip = min(int(cost_share / _COST_SHARE), longest_gap)
+            self._batches_made += 1
             grown = map(operator.sub, self._readings(), readings)
             parts = self._parts if detailed else {}
             return deliver(batch, MadeBatch(self._worker, began_ns, time_ns, parts, *grown))

@@ -12,6 +12,7 @@ from pytest import approx
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 import otel_steptime as st
+from otel_steptime.testing import FakeClock
 from tests.support import findings, python, rows, script, spend
 
 
@@ -102,6 +103,20 @@ def test_the_parts_add_up_to_the_batch_where_only_some_batches_are_timed_in_part
     assert loader["parts"][-2]["path"][-1] == "growing"
     top = [part["mean_s"] for part in loader["parts"] if len(part["path"]) == 1]
     assert sum(top) == approx(loader["batch_s"])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_short_run_of_quick_batches_has_parts_from_after_its_warm_up(start, workers):
+    clock = FakeClock()
+    start(clock=clock, warmup_steps=10)
+
+    def quick(item):
+        clock.advance(1e-5)
+        return item
+
+    for _ in st.steps(DataLoader(Items(quick), 1, num_workers=workers)):
+        pass
+    assert loader_parts()[1] == {"__getitem__": 1e-5, "__getitem__/decode": 1e-5, "collate": 0}
 
 
 @pytest.mark.parametrize("workers", [0, 2])
