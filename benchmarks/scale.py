@@ -49,15 +49,27 @@ def spans_file(folder, count):
     return folder / "big.jsonl"
 
 
-def merge(path, ranks):
-    totals, merger = totals_from_json(Path(path).read_text()), Merger()
-    totals.identity = Identity("job", "id", "host", 0, 0, int(ranks))
-    merger.add(totals)
-    totals.identity = Identity("job", "id", "host", 1, 0, int(ranks))
+def as_each_rank(path, ranks):
+    totals = totals_from_json(Path(path).read_text())
+    totals.identity = Identity("job", "id", "host", 1, 0, ranks)
     text = totals_to_json(totals)
-    for rank in range(1, int(ranks)):
-        merger.add(totals_from_json(text.replace('"rank":1,', f'"rank":{rank},', 1)))
+    return (text.replace('"rank":1,', f'"rank":{rank},', 1) for rank in range(ranks))
+
+
+def merge(path, ranks):
+    merger = Merger()
+    for text in as_each_rank(path, int(ranks)):
+        merger.add(totals_from_json(text))
     print(merger.summary())
+
+
+def spread_over_ranks(folder, path, ranks):
+    """Makes one process's folder that of many ranks, which rank 0 has not merged."""
+    summary = json.loads((folder / "summary.json").read_text())
+    summary["run"]["world_size"] = ranks
+    (folder / "summary.json").write_text(json.dumps(summary))
+    for rank, text in enumerate(as_each_rank(path, ranks)):
+        (folder / f"rank-{rank}.totals.json").write_text(text)
 
 
 def main():
@@ -73,6 +85,8 @@ def main():
             measure(f"{ranks:,} ranks", __file__, long / "rank-1.totals.json", ranks)
         for count in (250_000, 1_000_000):
             measure(f"{count:,} spans", "-m", "otel_steptime", "report", spans_file(short, count))
+        spread_over_ranks(short, long / "rank-1.totals.json", 4096)
+        measure("watching 4,096 ranks", "-m", "otel_steptime", "watch", short, "--once")
 
 
 if __name__ == "__main__":
