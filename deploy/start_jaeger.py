@@ -114,6 +114,7 @@ def serving(command, env, port, seconds=60):
             while True:
                 with contextlib.suppress(OSError):
                     get(port, "/api/services")
+                    get(port, "/api/v3/services")  # which can answer 503 for a second longer
                     break
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)

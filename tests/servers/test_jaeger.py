@@ -10,6 +10,7 @@ import pytest
 import trustme
 
 import otel_steptime as st
+from deploy import start_jaeger
 from tests.support import ROOT, eventually, finish, launch, python, script, spend
 from tests.support.receivers import HttpReceiver
 
@@ -78,8 +79,8 @@ def test_a_trace_downloaded_from_the_v3_api_opens(jaeger, start, tmp_path):
         pass
     st.shutdown()
     (trace,) = jaeger.wait_for("download", 2)
-    address = f"http://127.0.0.1:{jaeger.ui}/api/v3/traces/{trace['traceID']}"
-    (tmp_path / "trace.json").write_bytes(urllib.request.urlopen(address).read())
+    download = start_jaeger.get(jaeger.ui, f"/api/v3/traces/{trace['traceID']}")
+    (tmp_path / "trace.json").write_text(download)
     assert "forward" in python("-m", "otel_steptime", "report", tmp_path / "trace.json")[0]
 
 
