@@ -41,7 +41,7 @@ def transformer(width, layers, batch, length):
     with torch.device("cuda"):
         model, x = (
             nn.Sequential(*(Layer(width) for _ in range(layers))),
-            torch.ones(batch, length, width),
+            (torch.randn if REAL else torch.ones)(batch, length, width),  # a GPU is faster on zeros
         )
     return (model.half(), x.half()) if REAL else (model, x)
 
