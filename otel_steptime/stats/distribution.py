@@ -27,8 +27,12 @@ class Distribution:
     pending: list[int] = field(default_factory=list, compare=False)
 
     def settle(self) -> None:
-        values, self.pending[:] = self.pending[:], ()
-        self.extend(values)
+        """It works on a copy, so that an exception from a signal handler loses no value."""
+        if self.pending:
+            new = self.copy()
+            new.extend(new.pending)
+            self.count, self.total, self.squares = new.count, new.total, new.squares
+            self.min, self.max, self.buckets, self.pending[:] = new.min, new.max, new.buckets, ()
 
     def copy(self) -> Distribution:
         """Quick, since the fold waits meanwhile. It is yet to be settled."""

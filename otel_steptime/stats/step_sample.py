@@ -79,8 +79,8 @@ class StepSampler:
             return
         depth = len(step.section.node.path)
         if self._uses_for != step.parts.keys():
-            self._uses_for = step.parts.keys()
-            self._uses = uses_of({node.path[depth:]: node.category for node in step.parts})
+            uses = uses_of({node.path[depth:]: node.category for node in step.parts})
+            self._uses, self._uses_for = uses, step.parts.keys()  # no signal can come between
         own = own_times([(node.path[depth:], ns) for node, ns in step.parts.items()], step.time_ns)
         work = round(min(work_of(step.counts), 1e24))
         sampled = (step.id.ordinal, step.id.number, work, *by_use(own, self._uses))

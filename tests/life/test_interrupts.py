@@ -14,7 +14,10 @@ from opentelemetry import trace
 from torch.utils.data import DataLoader
 
 import otel_steptime as st
+from otel_steptime import testing
+from otel_steptime.process import process
 from otel_steptime.record.section import Section
+from otel_steptime.stats import processor
 from tests.support import loop, python, rows, spend
 
 raise_later = functools.partial(ctypes.pythonapi.PyErr_SetInterruptEx, int(signal.SIGUSR1))
@@ -136,17 +139,51 @@ def test_an_interrupted_fold_loses_one_section_at_most(start):
     rounds = itertools.count()
 
     def job():
-        profile = sys.getprofile()
-        sys.setprofile(None)
-        for _ in range(5):
-            with st.section("a"):
-                pass
-        next(rounds)
-        sys.setprofile(profile)
+        with unwatched():
+            for _ in range(5):
+                with st.section("a"):
+                    pass
+            next(rounds)
         st.step_info()
 
     interruptions = at_every_point(job)
     assert 0 <= 5 * next(rounds) - rows()["a"]["count"] <= interruptions
+
+
+@contextlib.contextmanager
+def unwatched():
+    """No signal of `at_every_point` lands in here."""
+    profile = sys.getprofile()
+    sys.setprofile(None)
+    yield
+    sys.setprofile(profile)
+
+
+def test_work_that_is_done_once_or_rarely_may_be_interrupted_too(monkeypatch):
+    monkeypatch.setattr(processor, "_MAX_PENDING", 4)  # so that durations are sorted into buckets
+
+    def train(clock, steps):
+        for _ in st.steps(range(steps), tokens=5):
+            spend(clock, "forward", 1)
+            spend(clock, "checkpoint", 2, pause=True)
+
+    def job():
+        with contextlib.ExitStack() as stack:
+            with unwatched():
+                run = stack.enter_context(testing.capture(warmup_steps=1, exporter=None))
+                monkeypatch.setattr(process.recorder, "between_steps", id)
+                train(run.clock, 3)
+            try:
+                st.step_info()  # the run's first fold
+            finally:
+                with unwatched():
+                    train(run.clock, 3)
+                    forward, steps = rows()["train/forward"], loop()["steps"]
+                    stack.close()
+                assert forward["count"] in (5, 6) and steps in (5, 6)
+                assert (forward["total_s"], forward["p50_s"]) == (forward["count"], 1)
+
+    assert at_every_point(job) > 300
 
 
 def test_a_signal_that_is_pending_at_the_end_of_a_block(run):
