@@ -128,7 +128,9 @@ class Group:
         # Left to itself, a TCPStore listens on every interface.
         listener = None if address else socket.create_server(("127.0.0.1", 0))
         port, descriptor = (listener.getsockname()[1], listener.detach()) if listener else (0, None)
-        store = _tcp_store("127.0.0.1", port, is_master=True, master_listen_fd=descriptor)
+        # Before 2.8, the libuv server cannot take over a socket.
+        old = {"use_libuv": False} if listener and sys.modules["torch"].__version__ < "2.8" else {}
+        store = _tcp_store("127.0.0.1", port, is_master=True, master_listen_fd=descriptor, **old)
         self._joined(store, self.identity.run_id)
         card = {"id": self.identity.run_id, "name": self.identity.host, "address": address}
         theirs.set(self._prefix + "host", json.dumps(card | {"port": store.port}))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 import otel_steptime as st
 
 ROOT = Path(__file__).parents[2]
+_DEPRECATED_CALL = re.compile(r"otel_steptime/\S+\.py:\d+: (Future|Deprecation)Warning")
 
 
 def rows(summary=None):
@@ -67,6 +69,7 @@ def finish(process, status=0, timeout=240):
     finally:
         process.kill()
     assert process.returncode == status, err
+    assert not _DEPRECATED_CALL.search(err or ""), err
     return out, err
 
 
