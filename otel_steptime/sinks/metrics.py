@@ -8,6 +8,7 @@ from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.metrics import MeterProvider
+from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from otel_steptime import attributes as names
 from otel_steptime.fold.finished import Batch
@@ -16,7 +17,8 @@ from otel_steptime.stats.totals import Identity
 
 _MAX_LOOPS, _MAX_PATHS, _MAX_UNITS = 8, 64, 8
 _BUCKETS_S = [round(0.001 * 2 ** (half / 2), 5) for half in range(37)]  # from 1 ms to 4 minutes
-_NO_CONTEXT = Context()  # with a span in it, the SDK would draw from the job's `random`
+# Given a span, the SDK draws from the job's `random`. It takes an empty context for none.
+_NO_SPAN = set_span_in_context(INVALID_SPAN, Context())
 
 
 class _Bounded:
@@ -67,21 +69,21 @@ class MetricsSink:
             times: defaultdict[Node, int] = defaultdict(int)
             work: defaultdict[str, float] = defaultdict(float)
             for step in steps:
-                self._duration.record(step.time_ns / 1e9, labels, _NO_CONTEXT)
+                self._duration.record(step.time_ns / 1e9, labels, _NO_SPAN)
                 for node, spent in step.parts.items():
                     times[node] += spent
                 for unit, amount in step.counts.items():
                     work[unit] += amount
             self._add_times(times, loop, labels)
             for unit in filter(self._units.admits, work):
-                self._work.add(work[unit], {**labels, names.UNIT: unit}, _NO_CONTEXT)
+                self._work.add(work[unit], {**labels, names.UNIT: unit}, _NO_SPAN)
             counted = [s for s in steps if "flops" in s.counts and s.time_ns and not s.warmup]
             if counted and (peak := self._peak_flops()):
                 seconds = sum(step.time_ns for step in counted) / 1e9
                 flops = sum(step.counts["flops"] for step in counted)
-                self._mfu.set(flops / seconds / peak, labels, _NO_CONTEXT)
+                self._mfu.set(flops / seconds / peak, labels, _NO_SPAN)
             if peak_bytes := steps[-1].readings.get("peak_memory_bytes"):
-                self._memory.set(peak_bytes, own, _NO_CONTEXT)
+                self._memory.set(peak_bytes, own, _NO_SPAN)
 
     def _add_times(self, times: dict[Node, int], loop: str, labels: dict[str, Any]) -> None:
         series: Counter[tuple[str, str]] = Counter()
@@ -92,4 +94,4 @@ class MetricsSink:
                 series[names.join_path([loop, FOLDED]), "other"] += spent
         for (path, category), spent in series.items():
             place = {names.PATH: path, names.CATEGORY: category}
-            self._time.add(spent / 1e9, {**labels, **place}, _NO_CONTEXT)
+            self._time.add(spent / 1e9, {**labels, **place}, _NO_SPAN)

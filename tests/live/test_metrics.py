@@ -3,6 +3,7 @@ import random
 import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
 
 import otel_steptime as st
 from tests.support import eventually, spend
@@ -22,14 +23,23 @@ def metered(start):
     return lambda **settings: (start(meter_provider=provider, **settings), points)
 
 
+def test_the_jobs_random_state_is_left_alone_inside_a_sampled_span(metered):
+    run, points = metered()
+    with TracerProvider(shutdown_on_exit=False).get_tracer("job").start_as_current_span("epoch"):
+        state = random.getstate()
+        for _ in st.steps(range(200), samples=4):
+            spend(run.clock, "forward", 0.5)
+        assert points()["steptime.work"][0].value == 800
+        assert random.getstate() == state
+
+
 def test_every_step_counts_whatever_the_stride(metered):
     run, points = metered(trace_every=1000, peak_flops=8e9)
-    state = random.getstate()
     for _ in st.steps(range(200), samples=4, flops=1e9):
         spend(run.clock, "forward", 0.5)
     found = points()
     (steps,), (mfu,) = found["steptime.step.duration"], found["steptime.mfu"]
-    assert (steps.count, steps.sum, mfu.value, random.getstate()) == (200, 100, 0.25, state)
+    assert (steps.count, steps.sum, mfu.value) == (200, 100, 0.25)
     work = {p.attributes["steptime.unit"]: p.value for p in found["steptime.work"]}
     assert work == {"samples": 800, "flops": 200e9}
     times = {p.attributes["steptime.path"]: p.value for p in found["steptime.section.time"]}
