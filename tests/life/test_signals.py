@@ -98,7 +98,7 @@ def test_a_job_that_waits_for_the_signal_gets_it(tmp_path, receiver):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         print("ready", flush=True)
         time.sleep(1)
-        print(signal.sigwait([signal.SIGTERM]))
+        print(int(signal.sigwait([signal.SIGTERM])))
     """
     process = started(tmp_path, code, env=receiver.env | {"OTEL_BSP_SCHEDULE_DELAY": "20"})
     process.terminate()

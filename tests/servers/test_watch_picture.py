@@ -5,7 +5,6 @@ import html
 import os
 import pty
 
-import pyte
 import pytest
 
 from tests.support import eventually, launch, script
@@ -26,6 +25,8 @@ JOB = """
 
 
 def test_it_redraws_one_screen(tmp_path, page, picture):
+    import pyte  # which only the `dev` extra has
+
     screen, (ours, theirs) = pyte.Screen(80, 24), pty.openpty()
     stream, env = pyte.ByteStream(screen), {"TERM": "xterm", "LC_ALL": "C.UTF-8", "COLUMNS": "80"}
 
