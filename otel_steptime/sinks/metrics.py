@@ -17,7 +17,7 @@ from otel_steptime.stats.totals import Identity
 
 _MAX_LOOPS, _MAX_PATHS, _MAX_UNITS = 8, 64, 8
 _BUCKETS_S = [round(0.001 * 2 ** (half / 2), 5) for half in range(37)]  # from 1 ms to 4 minutes
-# Given a span, the SDK draws from the job's `random`. It takes an empty context for none.
+# Given a span, the SDK draws from the job's `random`. An empty context means the current one.
 _NO_SPAN = set_span_in_context(INVALID_SPAN, Context())
 
 

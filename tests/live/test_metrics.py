@@ -35,11 +35,12 @@ def test_the_jobs_random_state_is_left_alone_inside_a_sampled_span(metered):
 
 def test_every_step_counts_whatever_the_stride(metered):
     run, points = metered(trace_every=1000, peak_flops=8e9)
+    state = random.getstate()
     for _ in st.steps(range(200), samples=4, flops=1e9):
         spend(run.clock, "forward", 0.5)
     found = points()
     (steps,), (mfu,) = found["steptime.step.duration"], found["steptime.mfu"]
-    assert (steps.count, steps.sum, mfu.value) == (200, 100, 0.25)
+    assert (steps.count, steps.sum, mfu.value, random.getstate()) == (200, 100, 0.25, state)
     work = {p.attributes["steptime.unit"]: p.value for p in found["steptime.work"]}
     assert work == {"samples": 800, "flops": 200e9}
     times = {p.attributes["steptime.path"]: p.value for p in found["steptime.section.time"]}
