@@ -123,17 +123,31 @@ def finding_text(finding: Finding, summary: Summary) -> str:
 
 
 def other_findings(summary: Summary, *, full: bool) -> list[tuple[str, str]]:
-    """Each as its kind and its text. Unless `full`, the small ones are one line."""
+    """Each as its kind and its text.
+
+    Unless `full`, those with the first one's cause share a line, and so do the small ones.
+    """
     large = [each for each in summary.findings if matters(each)]
     small = [each for each in summary.findings if not matters(each)]
-    shown = large[1:] + small if full else large[1:_MAX_FINDINGS]
+    repeats = [each for each in large[1:] if not full and _has_one_cause(large[0], each)]
+    others = [each for each in large[1:] if each not in repeats]
+    shown = others + small if full else others[: _MAX_FINDINGS - 1]
     lines = [(each.kind, finding_text(each, summary)) for each in shown]
-    if more := 0 if full else len(large[_MAX_FINDINGS:]):
+    if repeats:
+        named = (f"{x.kind} in {x.loop} ({percent(x.saves_share or 0)})" for x in repeats)
+        lines.insert(0, ("same cause", f"{', '.join(named)}."))
+    if more := 0 if full else len(others) - len(shown):
         lines.append(("more", f"{more:,} more are in the full report."))
     if small and not full:
         kinds = ", ".join(dict.fromkeys(each.facts.get("cause") or each.kind for each in small))
         lines.append(("minor", f"{plural(len(small), 'finding')} under 1% of the run: {kinds}."))
     return lines
+
+
+def _has_one_cause(first: Finding, later: Finding) -> bool:
+    """Whether the later one would only repeat the first one's advice."""
+    is_same = all(first.facts.get(key) == later.facts.get(key) for key in ("cause", "file", "line"))
+    return is_same and bool(first.facts.get("cause") and later.loop and later.saves_share)
 
 
 def matters(finding: Finding) -> bool:

@@ -16,6 +16,7 @@ import otel_steptime as st
 from otel_steptime.base import cgroup, thread_use
 from otel_steptime.findings.causes import find_cause
 from otel_steptime.probes import system
+from otel_steptime.report.text import render
 from otel_steptime.runtime.run import current_engine
 from otel_steptime.stats.counting import Counts
 from otel_steptime.stats.saved import totals_from_json
@@ -64,6 +65,22 @@ def test_slow_starts_of_epochs_are_one_finding_with_their_whole_cost(run):
     (finding,) = findings()
     assert (finding["cause"], finding["steps"]) == ("epoch_start", [0, 20, 40, 60, 80])
     assert finding["saves_share"] == approx(0.5)
+
+
+def test_the_short_report_gives_one_causes_advice_once(run):
+    def loader(wait_s):
+        run.clock.advance(wait_s)
+        yield from range(20)
+
+    for _ in range(5):
+        for loop, wait_s in (("train", 4), ("eval", 2)):
+            for _ in st.steps(loader(wait_s), loop):
+                spend(run.clock, "forward", 0.1)
+    assert [each["cause"] for each in findings()] == ["epoch_start"] * 2
+    short, full = (" ".join(render(st.summary(), full=on).split()) for on in (False, True))
+    advice = "Make the start of a pass cheaper"
+    assert (short.count(advice), full.count(advice)) == (1, 2)
+    assert "same cause slow_step in eval (20.0%)." in short and "same cause" not in full
 
 
 def test_findings_come_largest_first_and_small_ones_print_as_one_line(run):
