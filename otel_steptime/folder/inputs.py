@@ -62,8 +62,9 @@ def _newest(top: Path, later: list[Path]) -> Path:
 
 
 def _part_of_summary(run: Path, key: str) -> dict[str, Any]:
-    summary = run / run_folder.SUMMARY
-    part = first_object(summary).get(key) if summary.exists() else None
+    part = None
+    with suppress(InputError, OSError):  # only the run that is chosen has to be whole
+        part = first_object(run / run_folder.SUMMARY).get(key)
     return part if isinstance(part, dict) else {}
 
 

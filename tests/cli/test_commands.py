@@ -255,6 +255,14 @@ def test_a_helper_process_does_not_take_the_place_of_its_job(save_steps, as_json
     assert ("train" in as_json(folder)["loops"]) == outlasted
 
 
+def test_a_damaged_run_does_not_hide_the_one_after_it(save_steps, as_json):
+    file = save_steps("a", [0.1] * 20) / "summary.json"
+    folder = save_steps("a", [])
+    file.write_text(file.read_text()[:100])
+    os.utime(file, (0, 2**32))
+    assert "train" not in as_json(folder)["loops"]
+
+
 @pytest.mark.parametrize(("began", "is_parent"), [(1000.0, True), (3000.0, False)])
 def test_a_parent_that_trains_nothing_does_not_hide_its_ranks(
     save_steps, as_json, began, is_parent
