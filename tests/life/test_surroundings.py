@@ -62,13 +62,10 @@ def test_a_full_stderr_pipe_holds_up_nothing(ends_by):
 @pytest.mark.parametrize("setup", ["st.setup()", "st.section"])
 def test_a_job_with_no_descriptors_left_goes_on(tmp_path, http, setup):
     code = f"""
-        import contextlib, os, resource, sys, time
+        import resource, sys, time
         import otel_steptime as st
         {setup}
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        with contextlib.suppress(OSError):
-            while True:
-                os.open(os.devnull, os.O_RDONLY)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))  # closing one of ours frees none
         timer = st.Timer()
         for _ in st.steps(range(30)):
             with st.section("forward"):
