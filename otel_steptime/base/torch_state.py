@@ -154,6 +154,13 @@ def fetcher_hook(made: Callable[[Any], None]) -> tuple[Callable[[], None], Calla
     return replace(staticmethod(create)), replace(staticmethod(original))
 
 
+def check_for_dead_workers() -> tuple[Any, str] | None:
+    """That function's module and name, once the job has imported it."""
+    # Private: PyTorch's SIGCHLD handler raises through it, wherever the job happens to be.
+    place = modules.get("torch.utils.data._utils.signal_handling"), "_error_if_any_worker_fails"
+    return place if hasattr(*place) else None
+
+
 def loader_iterator_class() -> type:
     # Private: some libraries make these themselves, and no public name leads to them.
     return modules["torch.utils.data.dataloader"]._BaseDataLoaderIter  # type: ignore[no-any-return]

@@ -98,7 +98,10 @@ class Group:
         return False
 
     def search(self, *, starting: bool = False) -> bool:
-        """Join the ranks if the job's process group is up, and say whether it is. Never waits."""
+        """Join the ranks if the job's process group is up, and say whether it is.
+
+        It waits for no rank, and only for a connection to rank 0's host.
+        """
         theirs = process_group_store() if self.searching else None
         if theirs is not None:
             self._join(theirs, starting=starting)
@@ -185,9 +188,7 @@ class Group:
                 elif shared is not None:
                     is_timed = all_use_the_folder or run_folder.spans_file(shared, rank).exists()
                     done = run_folder.done_file(shared, rank)
-                    while is_timed and not done.exists() and _wait(deadline):
-                        pass
-                    if done.exists():
+                    if _appears(done, deadline) if is_timed else done.exists():
                         yield run_folder.totals_file(shared, rank).read_bytes()
 
     def peek(self, shared: Path | None) -> Iterator[bytes]:
@@ -201,6 +202,12 @@ class Group:
 
     def _count(self, name: str) -> int:
         return int(self._store.add(self._prefix + name, 0))
+
+
+def _appears(file: Path, deadline: Callable[[], float]) -> bool:
+    while not file.exists() and _wait(deadline):
+        pass
+    return file.exists()
 
 
 def _wait(deadline: Callable[[], float]) -> bool:

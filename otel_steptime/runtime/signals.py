@@ -11,13 +11,13 @@ from __future__ import annotations
 
 import ctypes
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from otel_steptime.base import torch_state
 from otel_steptime.base.diagnostics import guard, hide_our_frame
 from otel_steptime.base.patches import Patches
 from otel_steptime.base.worker import Worker
@@ -27,9 +27,6 @@ _LOOK_EVERY_S = 0.2  # each look costs the job 0.1 ms
 _MAIN_THREAD_TRIES = 20  # 10 ms apart
 _MARGIN_S = 0.25
 _NO_SIGNAL = 1000
-# Private: PyTorch's SIGCHLD handler raises through this function, wherever the job happens to be.
-_WORKER_CHECK_MODULE = "torch.utils.data._utils.signal_handling"
-_WORKER_CHECK = "_error_if_any_worker_fails"
 
 _libc = ctypes.PyDLL(None)
 _store_number: Any = getattr(_libc, "pthread_setconcurrency", None)
@@ -90,9 +87,9 @@ class SignalWatch:
         for number in _SIGNALS:
             if _get_handler(number) is None:
                 _set_handler(number, _HANDLER)
-        if self._patches is None and hasattr(sys.modules.get(_WORKER_CHECK_MODULE), _WORKER_CHECK):
+        if self._patches is None and (place := torch_state.check_for_dead_workers()):
             self._patches = Patches()
-            self._patches.wrap(sys.modules[_WORKER_CHECK_MODULE], _WORKER_CHECK, self._dying_first)
+            self._patches.wrap(*place, self._dying_first)
 
     def _dying_first(self, check_workers: Callable[[], None]) -> Callable[[], None]:
         """A signal to the group kills the workers too. Their error must not reach the job, whose
