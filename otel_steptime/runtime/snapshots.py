@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from otel_steptime.base.diagnostics import guard
+from otel_steptime.base.worker import give_way
 from otel_steptime.fold.reader import TapeReader
 from otel_steptime.folder.run_folder import RunFolder
 from otel_steptime.live.recent import RecentSteps
@@ -86,13 +87,20 @@ class Snapshots:
         path = self._folder.path if self._folder else None
         if path or self._hang.active:
             with _WRITING:
+                self._fold_first()
                 with self._reader.settled():
                     totals = self._totals()
+                give_way()
                 merged = self._hang.share(totals, path)
                 if self._folder and totals.identity.rank:
                     self._folder.save(totals, None)
                 elif self._folder:
                     self._folder.save(totals, lambda: merged or summarize(totals))
+
+    def _fold_first(self) -> None:
+        """The fold and the copy of the totals would together hold up a step for over 5 ms."""
+        self._reader.flush()
+        give_way()
 
     def save_progress(self, state: str, *, final: bool = False) -> None:
         if self._folder and self._group.identity.rank == 0:
