@@ -41,10 +41,11 @@ class Model:
 
     def size(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Size:
         tensor_first = bool(args) and is_tensor(args[0])
-        if not self.has_weights or (tensor_first and args[0].ndim < 2 and not self.has_embedding):
+        is_flat = tensor_first and args[0].ndim < 2
+        if not self.has_weights or (is_flat and not self.has_embedding):
             return NO_SIZE  # a loss, whose input may be flattened, or one sample with no batch
         if self.batch_dimension == 0 and len(args) == 1 and not kwargs and tensor_first:
-            return (int(args[0].size(0)), _FIRST) if args[0].ndim > 1 else NO_SIZE
+            return NO_SIZE if is_flat else (int(args[0].size(0)), _FIRST)
         if self.batch_dimension != 0 and (tensor := _first_tensor(args or kwargs)) is not None:
             known = self.batch_dimension == 1 or len(set(tensor.shape[:2])) == 1
             return (int(tensor.shape[1]), _SECOND) if known and tensor.ndim > 1 else _UNCLEAR

@@ -47,8 +47,8 @@ class CountedStretch:
         self._last_ns, self._last_mark, self._rollout_ns = now_ns, mark, None
         self.steps += 1
         self._hook.switch_on()  # for the next step's first call
-        if not self.steps % BATCH:
-            recorder.owner.fold()
+        if len(self._counted.ends) >= BATCH:  # on the tape they are one block
+            recorder.fold_at_ns = now_ns
         recorder.between_steps(now_ns)
         return now_ns < self._until_ns
 

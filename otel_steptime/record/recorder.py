@@ -121,7 +121,7 @@ class Recorder:
         self.batch_tracer: BatchTracer | None = None  # for the workers of each new loader
         self.fold_each_step = False
         self.long_at_ns = 0  # a step that ends after this was long
-        self._fold_at_ns = 0
+        self.fold_at_ns = 0  # a step that ends after this has the tape folded
 
     def admit_loop(self, name: object) -> str:
         """The loop that a step of this name counts in."""
@@ -146,13 +146,13 @@ class Recorder:
     def between_steps(self, now_ns: int) -> None:
         long_at_ns, self.long_at_ns = self.long_at_ns, now_ns + _LONG_STEP_NS
         batch = BATCH if self.inferring is None else BATCH // 2  # whose fold takes twice as long
-        is_due = len(self.tape) >= batch or now_ns >= self._fold_at_ns or self.fold_each_step
+        is_due = len(self.tape) >= batch or now_ns >= self.fold_at_ns or self.fold_each_step
         if now_ns >= long_at_ns:
             self.readings.sample(now_ns, long_since_ns=long_at_ns - _LONG_STEP_NS)
         elif is_due:
             self.readings.sample(now_ns)
         if is_due:
-            self._fold_at_ns = now_ns + _FOLD_EVERY_NS
+            self.fold_at_ns = now_ns + _FOLD_EVERY_NS
             self.owner.fold()
             self.owner.upkeep()
 
