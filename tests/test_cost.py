@@ -1,7 +1,7 @@
 """Counts the calls in a steady step, with its share of the fold. Unlike a time, that is steady.
 
 There are two counts: of our Python functions alone, and of those with the C functions that they
-call, on the real clock. Each limit on the second is about 5% above a quiet machine's count, but for
+call, on the real clock. Each limit is about 5% above a quiet machine's count, but for
 a counted step's: that count varies by as much from run to run. No feature raises a limit: it pays
 for itself, or stays off the steady step.
 """
@@ -61,7 +61,7 @@ def plain_training():
     return train
 
 
-@pytest.mark.parametrize(("timing", "limit"), [("host", 217), ("events", 345)])
+@pytest.mark.parametrize(("timing", "limit"), [("host", 215), ("events", 344)])
 def test_a_step_of_five_sections(start, timing, limit):
     start(clock=None, device=SimulatedDevice(time.perf_counter_ns), timing=timing, trace_every=32)
 
@@ -80,11 +80,11 @@ def test_a_step_over_a_loader(start):
         for _ in st.steps(DataLoader(torch.ones(steps, 2))):
             five_sections()
 
-    assert calls_in_a_step(train) < 301
+    assert calls_in_a_step(train) < 291
 
 
 @pytest.mark.parametrize(
-    ("max_overhead", "limit"), [("off", 380), (1e-9, 50)], ids=["watched", "counted"]
+    ("max_overhead", "limit"), [("off", 374), (1e-9, 50)], ids=["watched", "counted"]
 )
 def test_an_instrumented_step(start, monkeypatch, max_overhead, limit):
     monkeypatch.setattr(torch_state, "has_compiled", bool)  # as other tests have
@@ -113,7 +113,7 @@ def python_calls_in_a_step(train, steps=640):
     return calls / steps
 
 
-@pytest.mark.parametrize(("timing", "limit"), [("host", 116), ("events", 171)])
+@pytest.mark.parametrize(("timing", "limit"), [("host", 78), ("events", 120)])
 def test_python_calls_in_a_step_of_five_sections(start, timing, limit):
     clock = FakeClock()
     start(clock=clock, device=SimulatedDevice(clock), timing=timing, trace_every=32)
@@ -131,4 +131,4 @@ def test_python_calls_in_a_step_of_five_sections(start, timing, limit):
 def test_python_calls_in_an_instrumented_step(start):
     start(trace_every=32)
     with st.instrument():
-        assert python_calls_in_a_step(plain_training()) < 262
+        assert python_calls_in_a_step(plain_training()) < 141
