@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from otel_steptime.auto.facts import Fact, Kind
-from otel_steptime.auto.roles import Caller, Role
+from otel_steptime.auto.roles import LONG_ROW, Caller, Role
 
 _STEPS_KEPT, _LEAST_STEPS, _MAX_OPENERS = 64, 5, 64
 
@@ -53,7 +53,7 @@ class HabitLearner:
         for markers in candidates:
             if min(markers) > 0 and all(sum(map(markers.__contains__, s)) == 1 for s in steps):
                 optimizers = frozenset(each for updates in steps for each in updates)
-                loaders, as_fetched = frozenset(self.loaders), self.steps_as_fetched >= _LEAST_STEPS
+                loaders, as_fetched = frozenset(self.loaders), self.steps_as_fetched >= LONG_ROW
                 return Habits(
                     frozenset(markers), optimizers, loaders, self._known(), step_ns, as_fetched
                 )

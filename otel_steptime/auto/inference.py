@@ -41,6 +41,21 @@ def find_roles(
     return roles, judge.memory
 
 
+class RoleFinder:
+    """Keeps the latest answer of `find_roles`, since a steady loop asks the same at each fold."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[object, tuple[list[Role], Memory]] = None, ([], Memory())
+
+    def find(
+        self, facts: Sequence[Fact], memory: Memory, *, hurry: bool, force: bool
+    ) -> tuple[list[Role], Memory]:
+        question = facts, memory, hurry, force
+        if question != self._latest[0]:
+            self._latest = question, find_roles(facts, memory, hurry=hurry, force=force)
+        return self._latest[1]
+
+
 class _Judge:
     """A method that cannot tell yet returns None, and leaves the memory as it was."""
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 from otel_steptime.auto.facts import Fact, Kind
 from otel_steptime.auto.habits import HabitLearner
-from otel_steptime.auto.inference import find_roles
+from otel_steptime.auto.inference import RoleFinder, find_roles
 from otel_steptime.auto.phases import Phase
 from otel_steptime.auto.roles import NO_ROLE, TRAINS, Memory, Role
 from otel_steptime.record.context import SPAN_KEY
@@ -31,6 +31,7 @@ class StepPlacer:
     def __init__(self, recorder: Recorder, learner: HabitLearner) -> None:
         self._learner = learner
         self._recorder = recorder
+        self._finder = RoleFinder()
         self._reset()
 
     def _reset(self) -> None:
@@ -83,7 +84,7 @@ class StepPlacer:
 
     def _judge(self, hurry: bool, force: bool) -> None:
         facts = [block.fact for block in self._unjudged if block.fact]
-        roles, self._memory = find_roles(facts, self._memory, hurry=hurry, force=force)
+        roles, self._memory = self._finder.find(facts, self._memory, hurry=hurry, force=force)
         learner = self._learner
         learner.loaders = self._memory.loaders
         learner.steps_as_fetched = self._memory.steps_as_fetched

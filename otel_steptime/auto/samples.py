@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from otel_steptime.auto.roles import Memory
+from otel_steptime.auto.roles import LONG_ROW, Memory
 
 _FROM_A_SPLIT_BATCH = "the model's input, since each batch is split"
 _MAX_READ_AHEAD = 64
@@ -16,7 +16,7 @@ def take_samples(memory: Memory, *, more_follows: bool) -> tuple[int | None, str
     The loader's sizes are the better evidence. The model's inputs only tell which batches it used.
     """
     batches, learnt, memory.unused_batches = memory.unused_batches, memory.backward_facts, ()
-    as_fetched, memory.steps_as_fetched = memory.steps_as_fetched + 1, 0
+    as_fetched, memory.steps_as_fetched = min(memory.steps_as_fetched + 1, LONG_ROW), 0
     if len(batches) == len(learnt) == 1 and learnt[0].size and batches[0].size == learnt[0].total:
         memory.steps_as_fetched = as_fetched
         return batches[0].size, batches[0].origin  # the usual step

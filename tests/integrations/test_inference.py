@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import otel_steptime as st
 from otel_steptime.auto.facts import Fact, Kind
-from otel_steptime.auto.inference import find_roles
+from otel_steptime.auto.inference import RoleFinder, find_roles
 from otel_steptime.auto.roles import Memory
 from tests.support import eventually, finish, launch, loop, script
 
@@ -50,6 +50,20 @@ def test_roles_are_the_same_however_the_facts_are_cut_into_batches(seed):
         more, memory = find_roles(facts[len(roles) : seen], memory)
         roles += more
     assert roles == whole
+
+
+def test_a_kept_answer_serves_only_the_same_facts_and_memory():
+    def steps(size):
+        fetch = Fact(Kind.FETCH, size=size, origin="the loader")
+        return [fetch, Fact(Kind.FORWARD), Fact(Kind.BACKWARD), Fact(Kind.UPDATE, source=1)] * 8
+
+    finder, memory, answers = RoleFinder(), Memory(), []
+    for facts in [steps(4)] * 4 + [steps(2), steps(2)[:-1], steps(2)[:-1], steps(4)]:
+        expected = find_roles(facts, memory)
+        answers.append(finder.find(list(facts), memory, hurry=False, force=False))
+        assert answers[-1] == expected
+        memory = expected[1]
+    assert answers[3] is answers[2]
 
 
 @pytest.fixture
