@@ -202,6 +202,8 @@ def test_a_signal_that_is_pending_at_the_end_of_a_block(run):
 
 def test_a_signal_that_comes_during_a_garbage_collection(start):
     start(clock=None)
+    while gc.collect():  # other tests' garbage has finalizers, in which Python drops an exception
+        pass
     cycle = type("Cycle", (), {"__del__": raise_later})()
     cycle.itself = cycle
     with handled_by(preempt), pytest.raises(Preempted):
