@@ -157,11 +157,14 @@ def test_a_job_that_leaks_is_warned_once_and_its_report_says_that_it_was_killed(
         eventually(lambda: used() > 900 * MIB, 90)
     finally:
         os.kill(job.pid, signal.SIGKILL)
-    assert finish(job, -signal.SIGKILL)[1].count("memory grows by 2.0 MiB a step") == 1
+    # The warning comes early, while the first traces still add to the process's own rate.
+    warnings = finish(job, -signal.SIGKILL)[1]
+    assert warnings.count("memory grows by") == warnings.count("item of 2.0 MiB a step") == 1
     main(["report", str(run)])
     lines = capsys.readouterr().out.splitlines()
     text = " ".join(lines)
     assert "did not finish" in " ".join(lines[:3]) and "% of its limit of 1.1 GiB" in text
+    assert "memory grows by 2.0 MiB a step" in text
     assert "`outputs` has grown by one item of 2.0 MiB a step" in text
 
 
