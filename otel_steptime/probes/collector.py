@@ -17,6 +17,7 @@ from otel_steptime.record.readings import OUR_DELAY
 
 _MAX_LOGGED = 16_384
 _SHORT_NS = 200_000  # such collections are many, and are noted as one
+_RECENT = 100  # about as many young collections make a full one due
 _MANY_MODULES = 100
 _modules_at_collection = 0
 
@@ -39,6 +40,7 @@ class Collector(Feature):
         super().__init__(run)
         self._log: deque[tuple[str, int, int, int]] = deque(maxlen=_MAX_LOGGED)
         self._began: tuple[int, int] | None = None
+        self._threads: deque[int] = deque(maxlen=_RECENT)  # on which the latest collections ran
         reads = run.recorder.clock, time.thread_time_ns, get_ident
 
         def logging(phase: str) -> property:
@@ -68,15 +70,17 @@ class Collector(Feature):
             spent_ns = now_ns - began[0]
             if thread != main:  # it holds up the job only while it runs: a finalizer there may wait
                 spent_ns = min(spent_ns, cpu_ns - began[1])
+            self._threads.append(thread)
             if spent_ns < _SHORT_NS:
                 short.append((began[0], spent_ns))
             else:
-                readings.add(
-                    began[0], now_ns, {OUR_DELAY if _is_ours(thread) else "gc_ns": spent_ns}
-                )
+                name = OUR_DELAY if self._latest_is_ours() else "gc_ns"
+                readings.add(began[0], now_ns, {name: spent_ns})
         if short:
             readings.add(short[0][0], sum(short[-1]), {"gc_ns": sum([ns for _, ns in short])})
 
-
-def _is_ours(thread: int) -> bool:
-    return any(each.ident == thread for each in threading.enumerate() if isinstance(each, Worker))
+    def _latest_is_ours(self) -> bool:
+        """Where the job sets off most collections, one falls on our threads only by chance."""
+        ours = {x.ident for x in threading.enumerate() if isinstance(x, Worker)}
+        were_ours = [thread in ours for thread in self._threads]
+        return were_ours[-1] and sum(were_ours) > len(were_ours) / 2
