@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from otel_steptime.auto.facts import Fact, Kind
-from otel_steptime.auto.roles import LONG_ROW, Caller, Role
+from otel_steptime.auto.roles import STEPS_FOR_A_HABIT, Caller, Role
 
-_STEPS_KEPT, _LEAST_STEPS, _MAX_OPENERS = 64, 5, 64
+_STEPS_KEPT, _MAX_OPENERS = 64, 64
 
 
 class Habits(NamedTuple):
     markers: frozenset[int]  # each step has just one update by one of these optimizers
     optimizers: frozenset[int]
+    longest_gap: int  # the most updates by the others between two of the markers'
     loaders: frozenset[int]
     openers: Mapping[Caller, str]  # what follows a step that this call follows: train or rollout
     step_ns: int
@@ -47,15 +49,21 @@ class HabitLearner:
     def habits(self, step_ns: int) -> Habits | None:
         """None where no optimizer tells one step from the next."""
         steps = [updates for updates in self._steps if updates]
-        if len(steps) < _LEAST_STEPS:
+        if len(steps) < STEPS_FOR_A_HABIT:
             return None
         candidates = [{updates[-1] for updates in steps}, *({each} for each in reversed(steps[-1]))]
         for markers in candidates:
             if min(markers) > 0 and all(sum(map(markers.__contains__, s)) == 1 for s in steps):
-                optimizers = frozenset(each for updates in steps for each in updates)
-                loaders, as_fetched = frozenset(self.loaders), self.steps_as_fetched >= LONG_ROW
+                updates = list(chain(*steps))
+                runs = groupby(updates, markers.__contains__)
                 return Habits(
-                    frozenset(markers), optimizers, loaders, self._known(), step_ns, as_fetched
+                    markers=frozenset(markers),
+                    optimizers=frozenset(updates),
+                    longest_gap=max([0, *(len(list(run)) for marks, run in runs if not marks)]),
+                    loaders=frozenset(self.loaders),
+                    openers=self._known(),
+                    step_ns=step_ns,
+                    uses_its_fetches=self.steps_as_fetched >= STEPS_FOR_A_HABIT,
                 )
         return None
 

@@ -42,7 +42,10 @@ def find_roles(
 
 
 class RoleFinder:
-    """Keeps the latest answer of `find_roles`, since a steady loop asks the same at each fold."""
+    """Keeps the latest answer of `find_roles`, since a steady loop asks the same at each fold.
+
+    So the caller must change neither what it has passed nor what it gets.
+    """
 
     def __init__(self) -> None:
         self._latest: tuple[object, tuple[list[Role], Memory]] = None, ([], Memory())
@@ -187,10 +190,11 @@ class _Judge:
     def update(self, at: int, fact: Fact) -> Role | None:
         memory = self.memory
         # Steps are counted at one optimizer's update, which need not be the last of each.
-        trails = fact.source in memory.optimizers and fact.source not in memory.awaited
-        if fact.markers or (
-            memory.awaited and trails and memory.awaited.isdisjoint(memory.stepped)
-        ):
+        awaits = memory.awaited and not fact.markers and memory.awaited.isdisjoint(memory.stepped)
+        trails = lookahead.trails_a_marker(self.facts, at, memory, self.force) if awaits else False
+        if trails is None:
+            return None
+        if fact.markers or trails:
             ends: bool | None = bool(fact.markers)
         else:
             ends = lookahead.ends_step(self.facts, at, memory, self.hurry)

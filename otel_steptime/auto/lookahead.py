@@ -10,6 +10,7 @@ from otel_steptime.auto.roles import Memory, Use
 BREAKS = (Kind.END, Kind.CTRL_C, Kind.SET_UP)
 _NEXT_STEP = (Kind.FETCH, Kind.OWN_STEP, Kind.COUNTED, *BREAKS)
 _MAX_REPEATS = 8  # updates on one batch that may yet be followed by another optimizer's
+_MAX_TRAILING = 4 * _MAX_REPEATS  # more updates than any two steps have
 _FEW_CALLS, _MANY_CALLS = 8, 32
 _MAX_AHEAD = 8  # batches that a prefetcher holds
 # With no optimizer in between, these show a hand-written update. Accumulation may clear the
@@ -122,6 +123,24 @@ def ends_step(facts: Sequence[Fact], at: int, memory: Memory, hurry: bool) -> bo
         elif fact.kind in _NEXT_STEP:
             return True
     return (stepped >= memory.optimizers if memory.optimizers else hurry) or None
+
+
+def trails_a_marker(facts: Sequence[Fact], at: int, memory: Memory, force: bool) -> bool | None:
+    """After counted steps: whether an update of an `awaited` optimizer is still to end this step.
+
+    The script may have stopped stepping those.
+    """
+    source, others = facts[at].source, 0
+    if source in memory.awaited or source not in memory.optimizers:
+        return False
+    for index in range(at + 1, len(facts)):
+        fact = facts[index]
+        if fact.markers or (fact.kind is Kind.UPDATE and fact.source in memory.awaited):
+            return True
+        others += fact.kind is Kind.UPDATE
+        if fact.kind in BREAKS or others >= _MAX_TRAILING:
+            return not others
+    return not others if force else None
 
 
 def _takes_over(facts: Sequence[Fact], at: int, earlier: frozenset[int]) -> bool | None:

@@ -39,7 +39,7 @@ class Use(enum.Enum):
 
 
 Caller = tuple[int, bool]  # a module that runs without gradients, and whether in training mode
-LONG_ROW = 5  # of steps. Counting no further leaves a steady loop's `Memory` the same
+STEPS_FOR_A_HABIT = 5  # what this many steps in a row have done, we expect of the next
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from otel_steptime.auto.roles import LONG_ROW, Memory
+from otel_steptime.auto.roles import STEPS_FOR_A_HABIT, Memory
 
 _FROM_A_SPLIT_BATCH = "the model's input, since each batch is split"
 _MAX_READ_AHEAD = 64
@@ -16,7 +16,8 @@ def take_samples(memory: Memory, *, more_follows: bool) -> tuple[int | None, str
     The loader's sizes are the better evidence. The model's inputs only tell which batches it used.
     """
     batches, learnt, memory.unused_batches = memory.unused_batches, memory.backward_facts, ()
-    as_fetched, memory.steps_as_fetched = min(memory.steps_as_fetched + 1, LONG_ROW), 0
+    # It stops rising, so that a steady loop's memory stays the same for `RoleFinder`.
+    as_fetched, memory.steps_as_fetched = min(memory.steps_as_fetched + 1, STEPS_FOR_A_HABIT), 0
     if len(batches) == len(learnt) == 1 and learnt[0].size and batches[0].size == learnt[0].total:
         memory.steps_as_fetched = as_fetched
         return batches[0].size, batches[0].origin  # the usual step

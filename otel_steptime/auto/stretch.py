@@ -16,7 +16,7 @@ class CountedStretch:
         self, recorder: Recorder, habits: Habits, hook: ModuleHook, began: Edge, until_ns: int
     ) -> None:
         self.habits = habits
-        self.steps = self.updates = 0
+        self.steps = self.updates = self._updates_at_end = 0
         self.clock = recorder.clock
         self.fetched, self.waited_ns = NO_SIZE, 0  # since the last step
         self._recorder = recorder
@@ -33,7 +33,9 @@ class CountedStretch:
         """Returns whether the counting goes on."""
         self.updates += 1
         if optimizer not in self.habits.markers:
-            return optimizer in self.habits.optimizers
+            is_overdue = self.updates - self._updates_at_end > self.habits.longest_gap
+            return optimizer in self.habits.optimizers and not is_overdue
+        self._updates_at_end = self.updates
         recorder, timer = self._recorder, self._recorder.device_timer
         mark = timer.begin() if timer and timer.used else None
         now_ns, tape = recorder.clock(), recorder.tape
@@ -47,7 +49,7 @@ class CountedStretch:
         self._last_ns, self._last_mark, self._rollout_ns = now_ns, mark, None
         self.steps += 1
         self._hook.switch_on()  # for the next step's first call
-        if len(self._counted.ends) >= BATCH:  # on the tape they are one block
+        if len(self._counted.ends) >= BATCH:  # they are one block, so the tape never looks full
             recorder.fold_at_ns = now_ns
         recorder.between_steps(now_ns)
         return now_ns < self._until_ns

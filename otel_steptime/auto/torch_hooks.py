@@ -329,9 +329,9 @@ def _updated(optimizer: Any) -> None:
         return phases.leave(fact=cached_fact(Kind.UPDATE, source=source, first=first))
     try:
         if not phases.stretch.updated(source):
-            is_new = source not in phases.stretch.habits.optimizers
+            was_counted = source in phases.stretch.habits.markers
             phases.wake()
-            if is_new:
+            if not was_counted:
                 Remark(Fact(Kind.UPDATE, source=source)).post()
     except Exception as error:
         _GUARD.caught(error)

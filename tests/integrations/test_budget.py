@@ -155,6 +155,20 @@ def test_several_optimizers_give_the_steps_that_watching_all_does(begin, clock, 
     assert steps() == (steps(max_overhead="off")[0], True)
 
 
+@pytest.mark.parametrize("stops", "ab")
+@pytest.mark.parametrize("at", [600, 700, 901])
+def test_steps_go_on_being_counted_once_an_optimizer_stops(begin, clock, stops, at):
+    begin()
+    nets = {name: Net(clock.advance) for name in "ab"}
+    for epoch in range(3):
+        for number, batch in enumerate(loader(clock, 600), 600 * epoch):
+            for name, net in nets.items():
+                if name != stops or number < at:
+                    net.learn(batch)
+    st.shutdown()
+    assert loop()["steps"] in (1799, 1800) and loop()["watched_share"] < 0.6
+
+
 @pytest.mark.parametrize("own_steps", [False, True])
 def test_the_scripts_own_sections_and_counts_are_all_there(begin, clock, own_steps):
     begin()
