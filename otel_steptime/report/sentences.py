@@ -125,17 +125,22 @@ def finding_text(finding: Finding, summary: Summary) -> str:
 def other_findings(summary: Summary, *, full: bool) -> list[tuple[str, str]]:
     """Each as its kind and its text.
 
-    Unless `full`, those with the first one's cause share a line, and so do the small ones.
+    Unless `full`, those that would repeat earlier advice share a line, and so do the small ones.
     """
     large = [each for each in summary.findings if matters(each)]
     small = [each for each in summary.findings if not matters(each)]
-    repeats = [each for each in large[1:] if not full and _has_one_cause(large[0], each)]
-    others = [each for each in large[1:] if each not in repeats]
+    others, repeats = list[Finding](), list[str]()
+    for each in large[1:]:
+        spelt_out = (large[0], *others)[:_MAX_FINDINGS]
+        if not full and each.saves_share and any(_repeats(each, x) for x in spelt_out):
+            share = f"{percent(each.saves_share)} of the run"
+            repeats.append(f"{each.facts['cause']} in {each.loop} ({each.kind}, {share})")
+        else:
+            others.append(each)
     shown = others + small if full else others[: _MAX_FINDINGS - 1]
     lines = [(each.kind, finding_text(each, summary)) for each in shown]
     if repeats:
-        named = (f"{x.kind} in {x.loop} ({percent(x.saves_share or 0)})" for x in repeats)
-        lines.insert(0, ("same cause", f"{', '.join(named)}."))
+        lines.append(("same fix", f"{', '.join(repeats)}."))
     if more := 0 if full else len(others) - len(shown):
         lines.append(("more", f"{more:,} more are in the full report."))
     if small and not full:
@@ -144,10 +149,19 @@ def other_findings(summary: Summary, *, full: bool) -> list[tuple[str, str]]:
     return lines
 
 
-def _has_one_cause(first: Finding, later: Finding) -> bool:
-    """Whether the later one would only repeat the first one's advice."""
-    is_same = all(first.facts.get(key) == later.facts.get(key) for key in ("cause", "file", "line"))
-    return is_same and bool(first.facts.get("cause") and later.loop and later.saves_share)
+def _repeats(later: Finding, earlier: Finding) -> bool:
+    """Whether it has the same cause and advice, and names no line of its own."""
+    facts = later.facts
+    if not (later.loop and facts.get("cause")) or facts["cause"] != earlier.facts.get("cause"):
+        return False
+    same_line = all(facts.get(key) in (None, earlier.facts.get(key)) for key in ("file", "line"))
+    return same_line and _advice(later) == _advice(earlier)
+
+
+def _advice(finding: Finding) -> str:
+    """A message ends with it, or with it and a trace's id."""
+    message = finding.message.removesuffix(f" Trace {finding.facts.get('trace_id')}.")
+    return message.rpartition(". ")[2]
 
 
 def matters(finding: Finding) -> bool:

@@ -83,7 +83,15 @@ def test_the_short_report_gives_one_causes_advice_once(run):
     short, full = (" ".join(render(st.summary(), full=on).split()) for on in (False, True))
     advice = "Make the start of a pass cheaper"
     assert (short.count(advice), full.count(advice)) == (1, 2)
-    assert "same cause slow_step in eval (20.0%)." in short and "same cause" not in full
+    assert "same fix epoch_start in eval (slow_step, 20.0% of the run)." in short
+    assert "same fix" not in full
+
+    first, second = st.summary().findings
+    other_advice = {"message": "The loader was starting. Try persistent_workers=True."}
+    own_line = {"facts": {**second.facts, "file": "train.py", "line": 7}}
+    for change in (other_advice, own_line):
+        both = first, dataclasses.replace(second, **change)
+        assert "same fix" not in render(dataclasses.replace(st.summary(), findings=both))
 
 
 def test_findings_come_largest_first_and_small_ones_print_as_one_line(run):
