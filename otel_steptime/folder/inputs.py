@@ -56,15 +56,16 @@ def _newest(top: Path, later: list[Path]) -> Path:
         return newest
     ends = {run: written(run, run_folder.SUMMARY) for run in (*later, top)}
     began = _part_of_summary(newest, "run").get("started_at")
-    since = began if isinstance(began, float) else ends[newest]
+    since = (
+        began if isinstance(began, float) else ends[newest] or written(newest, run_folder.MARKER)
+    )
     meanwhile = [run for run, end in ends.items() if end > since and _trained(run)]
     return max(meanwhile, key=ends.__getitem__, default=newest)
 
 
 def _part_of_summary(run: Path, key: str) -> dict[str, Any]:
-    part = None
-    with suppress(InputError, OSError):  # only the run that is chosen has to be whole
-        part = first_object(run / run_folder.SUMMARY).get(key)
+    summary = run / run_folder.SUMMARY
+    part = first_object(summary).get(key) if summary.exists() else None
     return part if isinstance(part, dict) else {}
 
 

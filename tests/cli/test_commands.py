@@ -255,12 +255,14 @@ def test_a_helper_process_does_not_take_the_place_of_its_job(save_steps, as_json
     assert ("train" in as_json(folder)["loops"]) == outlasted
 
 
-def test_a_damaged_run_does_not_hide_the_one_after_it(save_steps, as_json):
-    file = save_steps("a", [0.1] * 20) / "summary.json"
-    folder = save_steps("a", [])
-    file.write_text(file.read_text()[:100])
-    os.utime(file, (0, 2**32))
-    assert "train" not in as_json(folder)["loops"]
+def test_an_older_run_is_not_called_the_newest_for_want_of_a_summary(save_steps, steptime):
+    folder = save_steps("a", [0.1] * 20)
+    os.utime(folder / "summary.json", (0, 2000))
+    save_steps("a", [0.1] * 40)
+    (file,) = folder.glob("*/summary.json")
+    file.unlink()
+    shown = steptime("report", folder)
+    assert f"the newest, {file.parent.name}" in shown.err and "40 steps" in shown.out
 
 
 @pytest.mark.parametrize(("began", "is_parent"), [(1000.0, True), (3000.0, False)])
