@@ -154,8 +154,8 @@ def fetcher_hook(made: Callable[[Any], None]) -> tuple[Callable[[], None], Calla
     return replace(staticmethod(create)), replace(staticmethod(original))
 
 
-def check_for_dead_workers() -> tuple[Any, str] | None:
-    """That function's module and name, once the job has imported it."""
+def place_of_worker_check() -> tuple[Any, str] | None:
+    """The module and name of the function that raises for a dead worker, once it is imported."""
     # Private: PyTorch's SIGCHLD handler raises through it, wherever the job happens to be.
     place = modules.get("torch.utils.data._utils.signal_handling"), "_error_if_any_worker_fails"
     return place if hasattr(*place) else None

@@ -100,7 +100,7 @@ class Group:
     def search(self, *, starting: bool = False) -> bool:
         """Join the ranks if the job's process group is up, and say whether it is.
 
-        It waits for no rank, and only for a connection to rank 0's host.
+        It does not wait for other ranks to come. Connecting to rank 0's host may take seconds.
         """
         theirs = process_group_store() if self.searching else None
         if theirs is not None:

@@ -87,7 +87,7 @@ class SignalWatch:
         for number in _SIGNALS:
             if _get_handler(number) is None:
                 _set_handler(number, _HANDLER)
-        if self._patches is None and (place := torch_state.check_for_dead_workers()):
+        if self._patches is None and (place := torch_state.place_of_worker_check()):
             self._patches = Patches()
             self._patches.wrap(*place, self._dying_first)
 

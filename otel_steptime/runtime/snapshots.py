@@ -87,7 +87,9 @@ class Snapshots:
         path = self._folder.path if self._folder else None
         if path or self._hang.active:
             with _WRITING:
-                self._fold_first()
+                # The fold and the copy, at one stretch, would hold up a step for over 5 ms.
+                self._reader.flush()
+                give_way()
                 with self._reader.settled():
                     totals = self._totals()
                 give_way()
@@ -96,11 +98,6 @@ class Snapshots:
                     self._folder.save(totals, None)
                 elif self._folder:
                     self._folder.save(totals, lambda: merged or summarize(totals))
-
-    def _fold_first(self) -> None:
-        """The fold and the copy of the totals would together hold up a step for over 5 ms."""
-        self._reader.flush()
-        give_way()
 
     def save_progress(self, state: str, *, final: bool = False) -> None:
         if self._folder and self._group.identity.rank == 0:
