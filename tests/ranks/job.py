@@ -52,6 +52,7 @@ def train(rank):
     if rank == 0:
         print(f"last loss {loss.item().hex()}", file=sys.stderr)
     dist.destroy_process_group()
+    time.sleep(0.3)  # gloo's threads may still be freeing tensors, which aborts an exiting Python
     if rank == 1 and "hang" in WORDS:
         time.sleep(9)
     st.shutdown()
