@@ -2,6 +2,7 @@ import contextlib
 import importlib
 import logging
 import os
+import sys
 
 import pytest
 from opentelemetry import trace
@@ -29,6 +30,13 @@ def strict(monkeypatch):
     yield
     st.shutdown()
     assert trace.get_current_span() is trace.INVALID_SPAN
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled_yet():
+    """The timer holds back in a process that has compiled, as an earlier test may have."""
+    if compiler := sys.modules.get("torch._dynamo.utils"):
+        compiler.clear_compilation_metrics()
 
 
 @pytest.fixture

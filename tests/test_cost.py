@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 
 import otel_steptime as st
 from otel_steptime.auto import budget
-from otel_steptime.base import torch_state
 from otel_steptime.testing import FakeClock, SimulatedDevice
 from tests.support import loop
 
@@ -87,7 +86,6 @@ def test_a_step_over_a_loader(start):
     ("max_overhead", "limit"), [("off", 348), (1e-9, 50)], ids=["watched", "counted"]
 )
 def test_an_instrumented_step(start, monkeypatch, max_overhead, limit):
-    monkeypatch.setattr(torch_state, "has_compiled", bool)  # as other tests have
     monkeypatch.setattr(budget, "_FIRST_WATCH_NS", 0)
     start(clock=None, trace_every=32, max_overhead=max_overhead)
     with st.instrument():

@@ -15,7 +15,6 @@ from torch.utils.data import DataLoader
 
 import otel_steptime as st
 from otel_steptime.auto import budget
-from otel_steptime.base import torch_state
 from otel_steptime.base.process import process
 from otel_steptime.base.worker import Worker
 from otel_steptime.probes import suspension
@@ -29,7 +28,6 @@ MS = 0.001
 def clock(monkeypatch):
     """The run takes it for the real one. A first watch of 0.2 s keeps the tests short."""
     monkeypatch.setattr(time, "perf_counter_ns", clock := FakeClock())
-    monkeypatch.setattr(torch_state, "has_compiled", bool)  # as other tests have
     monkeypatch.setattr(budget, "_FIRST_WATCH_NS", 2 * 10**8)
     monkeypatch.setattr(budget, "_LONGEST_COUNT_NS", 5 * 10**8)
     monkeypatch.setattr(suspension, "_LEAST_NS", 10**18)  # or this clock's leaps look like Ctrl-Z

@@ -21,11 +21,6 @@ from tests.support import loop, python
 B, T, D = 4, 16, 32
 
 
-@pytest.fixture(autouse=True)
-def as_in_a_new_process():
-    torch._dynamo.utils.clear_compilation_metrics()
-
-
 class Block(nn.Module):
     def __init__(self, recompute=None):
         super().__init__()

@@ -16,7 +16,6 @@ from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 import otel_steptime as st
 from otel_steptime.auto.inputs import tokens_in
-from otel_steptime.base import torch_state
 from otel_steptime.integrations import frameworks
 from tests.support import findings, loop, parts, python, rows, script
 
@@ -126,10 +125,7 @@ def test_each_model_of_a_sweep_is_a_trial(start, loader):
     assert "3 trials, from 1.00 s to 8.00 s a step" in str(st.summary())
 
 
-def test_a_look_at_the_new_model_does_not_hide_its_trial_and_each_has_its_own_flops(
-    start, monkeypatch
-):
-    monkeypatch.setattr(torch_state, "has_compiled", bool)  # as other tests have
+def test_a_look_at_the_new_model_does_not_hide_its_trial_and_each_has_its_own_flops(start):
     run = start(count_flops=True, warmup_steps=6)
     with st.instrument():
         for width in (2, 200):
