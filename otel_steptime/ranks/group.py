@@ -188,7 +188,9 @@ class Group:
                 elif shared is not None:
                     is_timed = all_use_the_folder or run_folder.spans_file(shared, rank).exists()
                     done = run_folder.done_file(shared, rank)
-                    if _appears(done, deadline) if is_timed else done.exists():
+                    while is_timed and not done.exists() and _wait(deadline):
+                        pass
+                    if done.exists():
                         yield run_folder.totals_file(shared, rank).read_bytes()
 
     def peek(self, shared: Path | None) -> Iterator[bytes]:
@@ -202,12 +204,6 @@ class Group:
 
     def _count(self, name: str) -> int:
         return int(self._store.add(self._prefix + name, 0))
-
-
-def _appears(file: Path, deadline: Callable[[], float]) -> bool:
-    while not file.exists() and _wait(deadline):
-        pass
-    return file.exists()
 
 
 def _wait(deadline: Callable[[], float]) -> bool:
