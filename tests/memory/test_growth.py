@@ -157,8 +157,8 @@ def test_a_job_that_leaks_is_warned_once_and_its_report_says_that_it_was_killed(
         eventually(lambda: used() > 900 * MIB, 90)
     finally:
         os.kill(job.pid, signal.SIGKILL)
-    # The warning comes early, while the first traces still add to the process's own rate.
     warnings = finish(job, -signal.SIGKILL)[1]
+    assert warnings.count("memory grows by 2.0 MiB a step") == 1
     assert warnings.count("memory grows by") == warnings.count("item of 2.0 MiB a step") == 1
     main(["report", str(run)])
     lines = capsys.readouterr().out.splitlines()
