@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import statistics
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from otel_steptime.stats.totals import Finding, Holder, Memory, MemoryPoint, Tot
 
 URGENT_S = 86_400
 _PARTS, _LEAST_POINTS, _LEAST_STEPS = 5, 10, 20
+_PARTS_FOR_RATE = _LEAST_POINTS
 _LEAST_BYTES = 32 << 20
 _LONG_ENOUGH_S = 30
 _STEADY = 0.35  # each part's rise, as a share of the mean one. A warm-up's or a cache's dies down
@@ -40,6 +42,12 @@ class Growth(NamedTuple):
     is_copied: bool  # the workers use more of what they had reserved
 
 
+class _Rise(NamedTuple):
+    first: MemoryPoint
+    last: MemoryPoint
+    bytes_per_step: float
+
+
 def memory_growth(totals: Totals) -> Iterator[Finding]:
     loop = main_loop(totals.loops)
     for growth in growths(totals.memory) if totals.memory else ():
@@ -64,11 +72,11 @@ def memory_notes(totals: Totals) -> list[str]:
 def growths(memory: Memory) -> Iterator[Growth]:
     for where in _PLACES:
         points = [each for each in memory.history if getattr(each, f"{where}_bytes") is not None]
-        if (ends := _steady_rise(points, f"{where}_bytes")) is None:
+        if (rise := _steady_rise(points, f"{where}_bytes")) is None:
             continue
-        first, last = ends
+        first, last, each_step = rise
         grown = getattr(last, f"{where}_bytes") - getattr(first, f"{where}_bytes")
-        each_step, each_second = grown / (last.step - first.step), grown / (last.at_s - first.at_s)
+        each_second = each_step * (last.step - first.step) / (last.at_s - first.at_s)
         room = memory.device_room_bytes if where == "device" else memory.room_bytes / memory.ranks
         holder = None if where == "workers" else _holder(memory.holders, each_step)
         is_brief = where == "host" and last.at_s - first.at_s < _LONG_ENOUGH_S
@@ -97,7 +105,7 @@ def growths(memory: Memory) -> Iterator[Growth]:
         )
 
 
-def _steady_rise(points: list[MemoryPoint], key: str) -> tuple[MemoryPoint, MemoryPoint] | None:
+def _steady_rise(points: list[MemoryPoint], key: str) -> _Rise | None:
     """By the low point of each part of the run, which a sawtooth leaves where it is."""
     if len(points) < _LEAST_POINTS or points[-1].step - points[0].step < _LEAST_STEPS:
         return None
@@ -106,10 +114,7 @@ def _steady_rise(points: list[MemoryPoint], key: str) -> tuple[MemoryPoint, Memo
         return None
     later = points[len(points) // 2 :]  # a leak may follow a warm-up, or begin late
     for recent in (points, later):
-        edges = [round(len(recent) * part / _PARTS) for part in range(_PARTS + 1)]
-        lows = [
-            min(recent[a:b], key=lambda p: getattr(p, key)) for a, b in itertools.pairwise(edges)
-        ]
+        lows = _low_points(recent, key, _PARTS)
         if len(recent) < _LEAST_POINTS or any(
             a.step >= b.step or a.at_s >= b.at_s for a, b in itertools.pairwise(lows)
         ):
@@ -120,9 +125,24 @@ def _steady_rise(points: list[MemoryPoint], key: str) -> tuple[MemoryPoint, Memo
         rising = all(
             getattr(b, key) - getattr(a, key) >= least * (b.step - a.step) for a, b in pairs
         )
-        if rising and grown >= _LEAST_BYTES:
-            return lows[0], lows[-1]
+        if rising and grown >= _LEAST_BYTES and (rate := _bytes_per_step(recent, key)) > 0:
+            return _Rise(lows[0], lows[-1], rate)
     return None
+
+
+def _low_points(points: list[MemoryPoint], key: str, parts: int) -> list[MemoryPoint]:
+    edges = [round(len(points) * part / parts) for part in range(parts + 1)]
+    return [min(points[a:b], key=attrgetter(key)) for a, b in itertools.pairwise(edges)]
+
+
+def _bytes_per_step(points: list[MemoryPoint], key: str) -> float:
+    """The median slope: a reading falls anywhere in its step, so any one slope can be off."""
+    slopes: list[float] = [
+        (getattr(b, key) - getattr(a, key)) / (b.step - a.step)
+        for a, b in itertools.combinations(_low_points(points, key, _PARTS_FOR_RATE), 2)
+        if b.step > a.step
+    ]
+    return statistics.median(slopes)
 
 
 def _holder(holders: list[Holder], bytes_per_step: float) -> Holder | None:

@@ -58,6 +58,26 @@ def test_only_a_steady_rise_is_a_leak(mib_at, leaks):
     assert [each.time_left_s for each in found] == [approx(409.6, 0.05)] * leaks
 
 
+def read_every_fourth_step(mib):
+    history = [
+        MemoryPoint(4 * at, at, size * MIB, None, None, size * MIB) for at, size in enumerate(mib)
+    ]
+    return Memory(history[-1].host_bytes, None, 2**33, 2**32, None, 1, history, [])
+
+
+@pytest.mark.parametrize("odd_one", range(15))
+@pytest.mark.parametrize("off_by_mib", [-2, 2])
+def test_a_reading_early_or_late_in_its_step_does_not_move_the_rate(odd_one, off_by_mib):
+    mib = [500 + 8 * at + off_by_mib * (at == odd_one) for at in range(15)]
+    (growth,) = growths(read_every_fourth_step(mib))
+    assert (growth.bytes_per_step, growth.time_left_s) == (2 * MIB, 512)
+
+
+def test_low_points_that_rise_under_falling_peaks_give_no_negative_rate():
+    mib = [9000, 500, 8000, 510, 7000, 520, 6000, 530, 5000, 540]
+    assert list(growths(read_every_fourth_step(mib))) == []
+
+
 def test_a_buffer_that_is_filling_is_no_fault():
     for name, bounded, fills in (
         ("seen", False, False),
