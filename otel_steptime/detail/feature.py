@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from statistics import median
 from threading import get_ident
 
 from otel_steptime.auto.phases import phases
@@ -15,6 +14,7 @@ from otel_steptime.detail.look import Look, Seen, mean_of
 from otel_steptime.detail.places import Places
 from otel_steptime.detail.sampler import Sampler
 from otel_steptime.detail.signs import Signs
+from otel_steptime.detail.slowing import Slowing
 from otel_steptime.detail.spans import extras_of
 from otel_steptime.detail.tracer import other_tracer, would_disturb
 from otel_steptime.detail.workers import trace_batch
@@ -32,7 +32,6 @@ _EVENT_COST_NS = 1500  # with the slower bytecode, and with sorting it out after
 _COST_SHARE, _ALLOWANCE_NS = 0.0005, 25 * 10**7  # of the run's time; and more, for slowdowns
 _LEAST_GAP_NS = 60 * 10**9
 _SECOND_LOOK_NS, _SECOND_LOOK_STEPS = 5 * 10**9, 300  # after the first, which saw only the warm-up
-_SLOWED, _STEPS_COMPARED = 1.25, 9
 _LOOKS_KEPT, _MAX_LINES, _MAX_LAYERS = 4, 100, 200
 _STOOD_ASIDE = "Lines and layers were not timed, since a debugger or a coverage tool is tracing."
 _USES_LOCALS = "Lines and layers were not timed: on Python 3.10 that would change `locals()`."
@@ -58,8 +57,7 @@ class Detail(Feature):
         self._began_ns = self._looked_ns = self._recorder.clock()
         self._threads_due_ns = 0.0
         self._cost_ns = self._last_cost_ns = self._steady_steps = 0
-        self._pace: tuple[float, float] | None = None  # since the last look: a step's time and work
-        self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_COMPARED)
+        self._slowing = Slowing()  # since the last look
 
     @classmethod
     def is_wanted(cls, run: RunParts) -> bool:
@@ -130,8 +128,7 @@ class Detail(Feature):
             self._finish(look)
 
     def _finish(self, look: Look) -> None:
-        self._look, self._pace, self._looked_ns = None, None, self._recorder.clock()
-        self._recent.clear()
+        self._look, self._slowing, self._looked_ns = None, Slowing(), self._recorder.clock()
         self._last_cost_ns = look.tracer.events * _EVENT_COST_NS
         self._cost_ns += self._last_cost_ns
         if seen := look.result():
@@ -154,18 +151,7 @@ class Detail(Feature):
                 self._sampler.take(steps)
             if self._seen and steps.loop == self._seen[-1].loop and not steps.warmup:
                 self._steady_steps += len(steps.ids)
-                self._follow_pace(list(zip(steps.time_ns, steps.amounts, strict=True)))
-
-    def _follow_pace(self, steps: list[tuple[int, float]]) -> None:
-        if self._pace is None:
-            room = _STEPS_COMPARED - len(self._recent)
-            self._recent += steps[:room]
-            self._pace = self._recent_pace() if len(steps) >= room else None
-        if self._pace is not None:
-            self._recent += steps
-
-    def _recent_pace(self) -> tuple[float, float]:
-        return median(ns for ns, _ in self._recent), median(work for _, work in self._recent)
+                self._slowing.add(list(zip(steps.time_ns, steps.amounts, strict=True)))
 
     def between_steps(self) -> None:
         self._signs.check_switches()
@@ -189,13 +175,12 @@ class Detail(Feature):
             and earned_ns > 0
         ):
             return True
-        if self._pace is None or earned_ns + _ALLOWANCE_NS < 0:
+        if earned_ns + _ALLOWANCE_NS < 0:
             return False
         is_well_in = self._steady_steps >= _SECOND_LOOK_STEPS
         if len(self._seen) == 1 and is_well_in and now_ns - self._looked_ns > _SECOND_LOOK_NS:
             return True
-        (time_ns, work), (before_ns, work_before) = self._recent_pace(), self._pace
-        return time_ns > _SLOWED * before_ns + 1e6 and work <= 1.1 * work_before
+        return self._slowing.has_slowed()
 
     def annotate(self, totals: Totals) -> None:
         looks = list(self._seen)

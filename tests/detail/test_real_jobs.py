@@ -157,6 +157,21 @@ def test_hooks_that_pile_up(start):
     assert "hooks" in causes() and not findings("slowdown")
 
 
+@pytest.mark.parametrize(
+    ("step_s", "cold_s"), [(0.003, 0), (0.001, 0.001)], ids=["small rise", "cold after a look"]
+)
+def test_hooks_that_pile_up_in_short_steps(start, step_s, cold_s):
+    run, model = start(detail="auto", warmup_steps=10), nn.Linear(2, 1)
+
+    def each(number):
+        run.clock.advance(step_s + cold_s * (number < 20))
+        model.register_forward_hook(lambda *_: run.clock.advance(4e-6))
+
+    with st.instrument():
+        train(each, range(400), model)
+    assert list(causes()) == ["hooks"]
+
+
 def test_more_threads_than_cores(tmp_path):
     code = """
         import os, torch
