@@ -13,7 +13,9 @@ from otel_steptime.stats.model import Job
 from otel_steptime.stats.totals import Finding, Totals, When, main_loop
 
 # For each: the share and the seconds from which it is large.
-_LARGE = {"checkpoint": (0.1, 1), "eval": (0.25, 1), "startup": (0.2, 20), "down": (0.1, 20)}
+_LARGE = {"checkpoint": (0.1, 1.0), "eval": (0.25, 1), "startup": (0.2, 20), "down": (0.1, 20)}
+# A few saves may be a short trial's first and last. More are a habit, and need less time to show.
+_MANY_SAVES, _MANY_SAVES_S = 5, 0.3
 _SAVED_BY_A_FIX = 0.5
 _ADVICE = {
     "checkpoint": ("Checkpoints take", "Save half as often, or in the background with async_save."),
@@ -30,7 +32,8 @@ def overhead(totals: Totals) -> Iterator[Finding]:
         return
     seconds_of = {**job.parts_s, "eval": job.parts_s["eval"] * (1 - _validation_compiling(totals))}
     shares = {name: seconds / job.wall_s for name, seconds in seconds_of.items()}
-    interval = _interval(job, sum(a.checkpoints for a in [*totals.earlier, totals.attempt] if a))
+    checkpoints = sum(each.checkpoints for each in [*totals.earlier, totals.attempt] if each)
+    interval = _interval(job, checkpoints)
     if interval and shares["checkpoint"] + shares["redone"] >= _LARGE_LOSS:
         every_s, least_s = interval
         lost_s = job.parts_s["checkpoint"] + job.parts_s["redone"]
@@ -48,6 +51,8 @@ def overhead(totals: Totals) -> Iterator[Finding]:
     for part, (share, seconds) in _LARGE.items():
         if part != "startup" and shares["startup"] < 1:  # a short trial is mostly start-up
             share *= 1 - shares["startup"]
+        if part == "checkpoint" and checkpoints >= _MANY_SAVES:
+            seconds = _MANY_SAVES_S
         covered = part == "checkpoint" and interval
         own_share = shares[part] * (1 - _validation_wait_share(totals) * (part == "eval"))
         if part == "eval":

@@ -93,6 +93,20 @@ def test_validation_that_takes_a_large_share(run):
     assert (finding["kind"], finding["part"], finding["saves_share"]) == ("overhead", "eval", 0.25)
 
 
+@pytest.mark.parametrize(
+    ("saves", "each_s", "found"),
+    [(30, 0.025, True), (5, 0.06, True), (4, 0.2, False), (30, 0.009, False), (1, 1, True)],
+)
+def test_frequent_checkpoints_count_in_a_short_run_too(run, saves, each_s, found):
+    for _ in range(saves):
+        for _ in st.steps(range(2)):
+            run.clock.advance(each_s / 2)
+        with st.section("checkpoint"):
+            run.clock.advance(each_s)
+    gains = [(each["part"], each["saves_share"]) for each in findings("overhead")]
+    assert gains == [("checkpoint", approx(0.25))] * found
+
+
 ENDINGS = """
     import os, signal, sys, otel_steptime as st
     from otel_steptime.testing import FakeClock
