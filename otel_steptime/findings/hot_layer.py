@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Iterator
 
-from otel_steptime.findings.rules import each_loop, saved_in_each_step
+from otel_steptime.findings.rules import LEAST_GAIN_NS, each_loop, saved_in_each_step
 from otel_steptime.stats.totals import Finding, LayerTime, LoopTotals, Totals
 
-_LARGE, _LEAST_GAIN_NS = 0.3, 1e8
+_LARGE = 0.3
 _SLOWER = 6  # than the model's other products
 _SLOW_BACKWARD = 6
 _LEAST_CALL_NS = 1e6  # a shorter call is mostly the same overhead for any layer
@@ -27,7 +27,7 @@ def hot_layer(loop: LoopTotals, totals: Totals) -> Iterator[Finding]:
         is_large = layer.own_ns >= max(_LARGE * loop.step.mean, layer.calls * _LEAST_CALL_NS)
         verdict = (
             _judge(layer, layers)
-            if is_large and layer.own_ns * loop.steps > _LEAST_GAIN_NS
+            if is_large and layer.own_ns * loop.steps > LEAST_GAIN_NS
             else None
         )
         if verdict:

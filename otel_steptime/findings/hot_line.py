@@ -8,12 +8,17 @@ from collections.abc import Iterator
 
 from otel_steptime.base.units import duration
 from otel_steptime.findings.lines import IN_A_STEP, facts_of, lines_of, name_of, without_it
-from otel_steptime.findings.rules import each_loop, saved_in_each_step, share_of_run
+from otel_steptime.findings.rules import (
+    LEAST_GAIN_BETWEEN_STEPS_NS,
+    LEAST_GAIN_NS,
+    each_loop,
+    saved_in_each_step,
+    share_of_run,
+)
 from otel_steptime.stats.step_sample import COMMUNICATION
 from otel_steptime.stats.totals import Finding, LineTime, LoopTotals, Totals, When, main_loop
 
 _LARGE, _LARGE_IN_MODEL, _LARGE_IF_IT_LEARNS = 0.15, 0.25, 0.45
-_LEAST_GAIN_NS = 1e8
 _MANY_CALLS, _SMALL_CALL_NS = 16, 1e6
 _MANY_NODES = 50  # from one run of a line
 _MAX_SHOWN = 3
@@ -85,7 +90,7 @@ def _judge(group: list[LineTime], loop: LoopTotals, totals: Totals) -> Finding |
         least = _LARGE_IF_IT_LEARNS
     if (
         share < least
-        or spent_ns * loop.steps < _LEAST_GAIN_NS
+        or spent_ns * loop.steps < LEAST_GAIN_NS
         or top.role in ("backward", "anomaly")
     ):
         return None
@@ -138,7 +143,7 @@ def hot_line_between_steps(totals: Totals) -> Iterator[Finding]:
         is_alone = top.ns > 0.6 * sum(line.ns for line in group)
         spent_ns = top.ns if is_alone else sum(line.ns for line in group)
         share = share_of_run(spent_ns, totals) or 0
-        if share >= _LARGE and spent_ns >= 3 * _LEAST_GAIN_NS:
+        if share >= _LARGE and spent_ns >= LEAST_GAIN_BETWEEN_STEPS_NS:
             what = name_of(top) if is_alone else f"`{top.function}`, most of all {name_of(top)}"
             yield Finding(
                 "hot_line",

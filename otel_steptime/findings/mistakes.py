@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from otel_steptime.base.units import duration, source_line
 from otel_steptime.findings.lines import Located, facts_of, lines_of, name_of, without_it
-from otel_steptime.findings.rules import MIN_STEPS, saved_in_each_step, usual_reading
+from otel_steptime.findings.rules import LEAST_GAIN_NS, MIN_STEPS, saved_in_each_step, usual_reading
 from otel_steptime.findings.slowdown import slowdown
 from otel_steptime.record.readings import EPOCH_START
 from otel_steptime.stats.totals import Finding, LoopTotals, Sign, Totals, When, main_loop
 
-_LARGE, _LEAST_GAIN_NS = 0.15, 1e8
+_LARGE = 0.15
 _STILL_PADDED = 1.15  # sequences of like length, against their real tokens
 _SWITCHES = {
     "profiler_on": "torch.profiler has been on for the whole run. It slows down every operator, "
@@ -56,7 +56,7 @@ class _Judge:
         return Finding("mistake", message.strip(), self._loop.name, saves_share=saves, facts=facts)
 
     def _is_large(self, ns: float) -> bool:
-        return ns >= _LARGE * self._step_ns and ns * self._loop.steps >= _LEAST_GAIN_NS
+        return ns >= _LARGE * self._step_ns and ns * self._loop.steps >= LEAST_GAIN_NS
 
     def anomaly_mode(self) -> Finding | None:
         if (sign := self.signs.get("anomaly_mode")) is None:

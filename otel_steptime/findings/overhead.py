@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from otel_steptime.base.chores import EVAL, chore_of
 from otel_steptime.base.units import duration, percent
 from otel_steptime.findings.lines import facts_of, name_of
+from otel_steptime.findings.rules import LEAST_GAIN_BETWEEN_STEPS_NS
 from otel_steptime.stats.goodput import account
 from otel_steptime.stats.model import Job
 from otel_steptime.stats.totals import Finding, Totals, When, main_loop
@@ -15,7 +16,7 @@ from otel_steptime.stats.totals import Finding, Totals, When, main_loop
 # For each: the share and the seconds from which it is large.
 _LARGE = {"checkpoint": (0.1, 1.0), "eval": (0.25, 1), "startup": (0.2, 20), "down": (0.1, 20)}
 # A few saves may be a short trial's first and last. More are a habit, and need less time to show.
-_MANY_SAVES, _MANY_SAVES_S = 5, 0.3
+_MANY_SAVES = 5
 _SAVED_BY_A_FIX = 0.5
 _ADVICE = {
     "checkpoint": ("Checkpoints take", "Save half as often, or in the background with async_save."),
@@ -52,7 +53,7 @@ def overhead(totals: Totals) -> Iterator[Finding]:
         if part != "startup" and shares["startup"] < 1:  # a short trial is mostly start-up
             share *= 1 - shares["startup"]
         if part == "checkpoint" and checkpoints >= _MANY_SAVES:
-            seconds = _MANY_SAVES_S
+            seconds = LEAST_GAIN_BETWEEN_STEPS_NS / 1e9
         covered = part == "checkpoint" and interval
         own_share = shares[part] * (1 - _validation_wait_share(totals) * (part == "eval"))
         if part == "eval":

@@ -10,6 +10,8 @@ from otel_steptime.stats.totals import LoopTotals, Totals, main_loop
 
 Rule = Callable[[Totals], Iterator[Finding]]
 MIN_STEPS = 5
+# Less than this in the whole run is not worth a finding.
+LEAST_GAIN_NS, LEAST_GAIN_BETWEEN_STEPS_NS = 1e8, 3e8
 
 
 def each_loop(rule: Callable[[LoopTotals, Totals], Iterator[Finding]]) -> Rule:
