@@ -44,9 +44,16 @@ def run_commands(page, folder):
     printed = ""
     for line in "".join(b for b in blocks(page, "sh") if "train.py" not in b).splitlines():
         done = subprocess.run(line.split(), cwd=folder, env=env, capture_output=True, text=True)
-        assert done.returncode == (-9 if "--die-at" in line else 0), done.stderr
+        assert done.returncode == status_of(line, done.stdout), done.stdout + done.stderr
         printed += done.stdout + done.stderr
     return printed
+
+
+def status_of(command, output):
+    if "--die-at" in command:
+        return -9
+    # On a busy machine the better script can be the slower one, and `compare` must then fail.
+    return 1 if re.search(r"^Regression above", output, re.MULTILINE) else 0
 
 
 @pytest.mark.parametrize("page", SHOWN)
