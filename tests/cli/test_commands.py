@@ -183,6 +183,13 @@ def test_compare_fails_on_a_regression_beyond_noise(save, steptime, after, limit
         assert next(line for line in out.splitlines() if f" {label} " in line).endswith(verdict)
 
 
+def test_compare_says_what_shrank_and_by_how_much(save, steptime):
+    text = " ".join(steptime("compare", save("a"), save("b", forward=0.04)).out.split())
+    assert "40% shorter: 100.0 ms in A and 60.0 ms in B. What shrank is forward by 40.0 ms" in text
+    assert "samples/s 320.0 533.3 +66.7% faster" in text
+    assert "forward 80.0 ms 40.0 ms -50.0% faster" in text
+
+
 def test_compare_refuses_runs_with_no_steady_steps(save, steptime):
     assert "no main loop" in steptime("compare", save(), save("b", warmup_steps=99), status=2).err
 

@@ -26,7 +26,7 @@ SHOWN = {
     ],
     "mfu.md": [r"\d% MFU", r"of a peak of 0.1 TFLOP/s"],
     "restarts.md": [r"Job mlp 2 attempts", r"a checkpoint every \S+ m?s loses least"],
-    "compare.md": [r"--steps 150 --fast", r"data \S+ ms \S+ .s -\S+%"],
+    "compare.md": [r"--steps 150 --fast", r"data \S+ ms \S+ .s [-+]\S+%"],
 }
 
 
