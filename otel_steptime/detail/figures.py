@@ -109,7 +109,7 @@ def step_lines(profile: Profile, looks: list[Seen]) -> list[LineTime]:
     for (place, section), spent in sorted(merged.items(), key=lambda item: -item[1].ns):
         site = place.site
         if spent.ns > least_ns and site is not NOWHERE:
-            calls = hits[site] or latest.entries.get((site[0], site[2].rpartition(".")[2]))
+            calls = hits[site] or latest.entries.get((site[0], site[2].rpartition(".")[2])) or None
             line = dataclasses.replace(
                 line_time(latest.loop, place, section, spent.ns, When.EACH_STEP),
                 calls=calls,

@@ -14,7 +14,7 @@ from otel_steptime.detail.models import Layer
 from otel_steptime.detail.places import Place, Places
 from otel_steptime.detail.signs import Signs
 from otel_steptime.detail.step_tracer import StepTracer
-from otel_steptime.detail.tracer import Cell
+from otel_steptime.detail.tracer import Cell, Counts
 from otel_steptime.fold.finished import Steps
 from otel_steptime.record.recorder import Recorder, Watcher
 from otel_steptime.record.tape import Block
@@ -42,6 +42,13 @@ class Spent:
         self.events += other.events * weight
         self.hits += other.hits * weight
         self.nodes += other.nodes * weight
+
+
+class _Piece(NamedTuple):
+    middle_ns: float
+    section: Path
+    cells: dict[Place, Cell]
+    counts: Counts
 
 
 class Key(NamedTuple):
@@ -79,11 +86,11 @@ class Look(Watcher):
         self.ended_ns: float = math.inf
         self.tracer = StepTracer(places, recorder, signs)
         self.loop: str | None = None
-        self.steps: list[Profile] = []  # those that it has seen whole
         self.see_batch = signs.see_batch  # type: ignore[method-assign]
         self._recorder = recorder
         self._section = path_of(recorder.innermost())
-        self._pieces: list[tuple[float, Path, dict[Place, Cell]]] = []  # each by its middle
+        self._pieces: list[_Piece] = []
+        self._steps: list[tuple[Profile, Counts]] = []  # those that it has seen whole
 
     def start(self) -> None:
         self._recorder.watchers = [*self._recorder.watchers, self]
@@ -106,9 +113,12 @@ class Look(Watcher):
         tracer = self.tracer
         if tracer.running and sys.gettrace() is not None:  # else it is another thread's section
             cells, tracer.cells = tracer.cells, {}
+            counts, tracer.counts = tracer.counts, Counts()
             tracer.move(tracer.place)
             before_ns, self._cut_ns = self._cut_ns, self._recorder.clock()
-            self._pieces.append(((before_ns + self._cut_ns) / 2, self._section, cells))
+            self._pieces.append(
+                _Piece((before_ns + self._cut_ns) / 2, self._section, cells, counts)
+            )
             self._section = path_of(inside)
 
     def share_seen(self, start_ns: int, end_ns: int) -> float:
@@ -122,18 +132,19 @@ class Look(Watcher):
         if tracer.device_failed or self.loop not in (None, steps.loop):
             return None
         profile: defaultdict[Key, Spent] = defaultdict(Spent)
-        pauses = steps.host_pauses
-        for middle, section, cells in self._pieces:
+        pauses, of_step = steps.host_pauses, Counts()
+        for middle, section, cells, counts in self._pieces:
             if not start_ns <= middle <= end_ns or intervals.contains(pauses, int(middle)):
                 continue
+            of_step.add(counts)
             for place, cell in cells.items():
                 layer = tracer.models.layers.get(place.layer)
                 if place.role != "timer":
                     key = Key(place._replace(layer=0), section, layer.path if layer else ())
                     profile[key].add(self._spent(cell), 1)
         self.loop = steps.loop
-        self.steps.append(dict(profile))
-        return self.steps[-1]
+        self._steps.append((dict(profile), of_step))
+        return self._steps[-1][0]
 
     def _spent(self, cell: Cell) -> Spent:
         events = cell.events if self._recorder.real_clock else 0
@@ -151,18 +162,23 @@ class Look(Watcher):
         )
 
     def result(self) -> Seen | None:
-        if not self.steps or self.loop is None:
+        if not self._steps or self.loop is None:
             return None
-        times = [sum(spent.ns for spent in step.values()) for step in self.steps]
+        times = [sum(spent.ns for spent in step.values()) for step, _ in self._steps]
         longest_ns = _ALIKE * min(times)
-        usual = [step for step, ns in zip(self.steps, times, strict=True) if ns <= longest_ns]
-        steps, layers = len(self.steps), dict[Path, Layer]()
+        usual = [step for step, ns in zip(self._steps, times, strict=True) if ns <= longest_ns]
+        # Only what those steps did: the look may have run across a validation pass too.
+        done, steps, layers = Counts(), len(usual), dict[Path, Layer]()
+        for _, counts in usual:
+            done.add(counts)
         for each in self.tracer.models.layers.values():
-            layer = layers.setdefault(each.path, Layer(each.path, each.type, each.table_rows))
-            layer.rows_used += each.rows_used // steps
-            layer.products += each.products // steps
-        entries = {function: count / steps for function, count in self.tracer.entries.items()}
-        return Seen(self.loop, mean_of(usual), layers, entries, self.tracer.timer is not None)
+            rows, products = done.rows[each.path] // steps, done.products[each.path] // steps
+            layers.setdefault(
+                each.path, Layer(each.path, each.type, each.table_rows, rows, products)
+            )
+        entries = {function: done.calls[function] / steps for function in self.tracer.entries}
+        profile = mean_of([profile for profile, _ in usual])
+        return Seen(self.loop, profile, layers, entries, self.tracer.timer is not None)
 
 
 class Seen(NamedTuple):
@@ -171,5 +187,7 @@ class Seen(NamedTuple):
     loop: str
     profile: Profile
     layers: dict[Path, Layer]
-    entries: dict[tuple[str, str], float]  # calls of each function, by file and name
+    entries: dict[
+        tuple[str, str], float
+    ]  # a step's calls of each function that ran, by file and name
     on_device: bool

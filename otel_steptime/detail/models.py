@@ -10,6 +10,7 @@ from typing import Any
 from otel_steptime.base.diagnostics import describe
 from otel_steptime.base.model_parts import children_of, weights_of
 from otel_steptime.base.torch_state import hook_count, is_tensor
+from otel_steptime.detail.tracer import Counts
 
 _WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _MAX_MODULES = 20_000
@@ -21,8 +22,8 @@ class Layer:
     path: tuple[str, ...]  # the model's class, then its name with * for a repeated block's number
     type: str
     table_rows: int = 0  # of an embedding with dense gradients
-    rows_used: int = 0  # in all its calls
-    products: int = 0  # of numbers, in all its calls. Only of a linear or a convolution layer
+    rows_used: int = 0  # in a step, once the look has ended
+    products: int = 0  # of numbers, likewise. Only of a linear or a convolution layer
 
 
 class Models:
@@ -32,6 +33,7 @@ class Models:
         self.layers: dict[int, Layer] = {}
         self.hooks = 0  # on them all, and not ours
         self.subnormal_shares: list[float] = []  # of some weights on the CPU
+        self._multiplied: set[int] = set()  # the layers whose weights need no second reading
 
     def add(self, model: Any) -> None:
         """An outermost module."""
@@ -54,21 +56,23 @@ class Models:
                 word = "*" if repeats and name.isdigit() else describe(name)
                 stack.append((child, path if name in _WRAPPERS else (*path, word)))
 
-    def note_output(self, module: Any, output: Any) -> None:
+    def note_output(self, module: Any, output: Any, counts: Counts) -> None:
         layer, nn = self.layers.get(id(module)), sys.modules["torch.nn"]
         # Not `module.weight`, which a parametrization would work out anew.
         weight = weights_of(module, recurse=False).get("weight")
         if layer is None or weight is None or not is_tensor(output) or output.is_nested:
             return
-        if not layer.products and len(self.subnormal_shares) < _MAX_WEIGHTS and _is_plain(weight):
+        is_new = id(module) not in self._multiplied
+        if is_new and len(self.subnormal_shares) < _MAX_WEIGHTS and _is_plain(weight):
             values = weight.detach().view(-1)[:: weight.numel() // _VALUES_READ + 1].tolist()
             subnormal = sum([0 < abs(value) < _LEAST_NORMAL for value in values])
             self.subnormal_shares.append(subnormal / len(values))
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             layer.table_rows = len(weight) if weight.requires_grad and not module.sparse else 0
-            layer.rows_used += output.numel() // max(1, weight.shape[-1])
+            counts.rows[layer.path] += output.numel() // max(1, weight.shape[-1])
         elif isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
-            layer.products += output.numel() * math.prod(weight.shape[1:])
+            self._multiplied.add(id(module))
+            counts.products[layer.path] += output.numel() * math.prod(weight.shape[1:])
 
 
 def _is_plain(weight: Any) -> bool:

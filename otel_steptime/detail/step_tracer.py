@@ -87,7 +87,7 @@ class StepTracer(LineTracer):
     def _leaving(self, frame: FrameType, result: object) -> None:
         if frame.f_code.co_name == "_call_impl" and self.place.role == "forward":
             self.move(self.place._replace(role="timer"))
-            self.models.note_output(frame.f_locals["self"], result)
+            self.models.note_output(frame.f_locals["self"], result, self.counts)
         elif frame.f_code.co_name == "backward" and not self.place.direct:
             self.move(self.place._replace(role="timer"))
             self._remove_hooks()

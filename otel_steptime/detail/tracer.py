@@ -16,6 +16,7 @@ from otel_steptime.base.diagnostics import guard
 from otel_steptime.base.own_code import forget_variables, may_hold_its_variables
 from otel_steptime.detail.places import Kind, Place, Places
 from otel_steptime.device.interface import Clock
+from otel_steptime.stats.totals import Path
 
 _GUARD = guard("timing the lines")
 MAX_EVENTS = 2_000_000  # about a second's work
@@ -34,6 +35,22 @@ class Cell:
         self.nodes = 0  # that it has added to autograd's graph
 
 
+class Counts:
+    """What was done in a stretch of time."""
+
+    __slots__ = ("calls", "products", "rows")
+
+    def __init__(self) -> None:
+        self.calls: Counter[tuple[str, str]] = Counter()  # by file and function
+        self.products: Counter[Path] = Counter()  # of numbers, by linear or convolution layer
+        self.rows: Counter[Path] = Counter()  # looked up, by embedding
+
+    def add(self, other: Counts) -> None:
+        self.calls.update(other.calls)
+        self.products.update(other.products)
+        self.rows.update(other.rows)
+
+
 def other_tracer() -> bool:
     """Whether a debugger or a coverage tool is at work."""
     monitoring = getattr(sys, "monitoring", None)
@@ -50,7 +67,8 @@ class LineTracer:
     def __init__(self, places: Places, clock: Clock) -> None:
         self.running = False
         self.cells: dict[Place, Cell] = {}
-        self.entries: Counter[tuple[str, str]] = Counter()  # by file and function
+        self.counts = Counts()  # of the same time as the cells
+        self.entries: Counter[tuple[str, str]] = Counter()  # all calls, by file and function
         self.events = 0
         self.place = Place()
         self.on_mute: Callable[[], object] = bool  # it should have `poll` called on another thread
@@ -152,6 +170,7 @@ class LineTracer:
             self._unmute()
             return self._enter(frame, now_ns)
         self.entries[function] += 1
+        self.counts.calls[function] += 1
         self._stack.append((frame, around))
         place = self._entering(frame, place or around)
         self.move(place, now_ns).hits += place.layer != around.layer
