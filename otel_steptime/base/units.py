@@ -46,7 +46,10 @@ def rate(value: float | None) -> str:
 def size(amount: int | None) -> str:
     if amount is None:
         return UNKNOWN
-    return f"{amount / 2**30:.1f} GiB" if amount >= 2**30 else f"{amount / 2**20:.1f} MiB"
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if amount >= unit:
+            return f"{amount / unit:.1f} {name}"
+    return f"{amount} B"
 
 
 def rank_list(ranks: Iterable[int]) -> str:

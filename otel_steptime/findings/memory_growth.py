@@ -154,8 +154,7 @@ def _holder(holders: list[Holder], bytes_per_step: float) -> Holder | None:
 
 
 def message_of(growth: Growth) -> str:
-    rate = growth.bytes_per_step
-    amount = size(round(rate)) if rate >= 2**20 / 10 else f"{rate / 1024:.1f} KiB"
+    amount = size(round(growth.bytes_per_step))
     words = [
         f"{_PLACES[growth.where]} grows by {amount} a step, and is at {size(growth.now_bytes)}."
     ]
