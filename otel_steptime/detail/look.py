@@ -44,13 +44,6 @@ class Spent:
         self.nodes += other.nodes * weight
 
 
-class _Piece(NamedTuple):
-    middle_ns: float
-    section: Path
-    cells: dict[Place, Cell]
-    counts: Counts
-
-
 class Key(NamedTuple):
     place: Place  # without its layer's id
     section: Path
@@ -76,6 +69,13 @@ def path_of(block: Block | None) -> Path:
             names.append(describe(block.name))
         block = block.parent
     return tuple(reversed(names))
+
+
+class _Piece(NamedTuple):
+    middle_ns: float
+    section: Path
+    cells: dict[Place, Cell]
+    counts: Counts
 
 
 class Look(Watcher):
@@ -187,7 +187,6 @@ class Seen(NamedTuple):
     loop: str
     profile: Profile
     layers: dict[Path, Layer]
-    entries: dict[
-        tuple[str, str], float
-    ]  # a step's calls of each function that ran, by file and name
+    # A step's calls, by file and function. Zero for one that ran only outside the usual steps.
+    entries: dict[tuple[str, str], float]
     on_device: bool
