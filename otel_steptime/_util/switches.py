@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from otel_steptime._util.model_parts import weights_updated_by
+
 # For each experiment: what the user's line looks like that would have to change.
 SOURCE_PATTERNS = {
     "fused_optimizer": r"\b(AdamW?|SGD|Adagrad)\(",
@@ -27,7 +29,7 @@ def can_be_fused(optimizer: Any) -> bool:
         return False
     if any(group.get("fused") or group.get("differentiable") for group in groups):
         return False
-    weights = [weight for group in groups for weight in group["params"]]
+    weights = weights_updated_by(optimizer)
     return all(
         type(weight) is sys.modules["torch.nn"].Parameter
         and weight.is_floating_point()

@@ -26,6 +26,8 @@ JOURNAL, REFUSAL, COPIES = "journal", "refusal", "copies"  # in the scratch fold
 SET_UP, TRAINING = "set-up", "training"  # when a new file was made
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_APPEND
 _CACHES = re.compile(r"^/(dev|proc|sys)/|/(__pycache__|\.triton|\.nv|torchinductor_[^/]*)(/|$)")
+# In the user's cache folder. The rest of it is protected, since some jobs save checkpoints there.
+_LIBRARY_CACHES = ("huggingface", "torch", "torch_extensions", "matplotlib")
 # Functions that write a file in native code, unseen by Python: the place and name of their path.
 _NATIVE_WRITERS = {
     "torch": {"save": (1, "f")},
@@ -50,7 +52,8 @@ class FileGuard:
         self._phase = SET_UP
         self._open = io.open
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._free = tuple(os.path.realpath(each) + os.sep for each in (scratch, cache))
+        free = scratch, *(os.path.join(cache, name) for name in _LIBRARY_CACHES)
+        self._free = tuple(os.path.realpath(each) + os.sep for each in free)
         self._new: set[str] = set()
 
     def install(self) -> None:

@@ -81,6 +81,8 @@ class Search:
         self._survey_the_job()
         self.singles = [Arm((VS,), vs)] if vs else self._arms_for(only)
         arms = [arm for arm in self.singles if not arm.obstacle]
+        if not arms:  # the result still gives the baseline, and why nothing applies
+            self._run_trial(self.baseline)
         self._settle(arms, _FOR_SINGLE_CHANGES if len(arms) > 1 else 1)
         self.combinations = self._combinations()
         self._settle(self.combinations, 1)

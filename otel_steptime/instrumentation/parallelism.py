@@ -9,6 +9,7 @@ from typing import Any
 
 from otel_steptime._util import torch_state
 from otel_steptime._util.diagnostics import guard, ignoring
+from otel_steptime._util.model_parts import weights_updated_by
 from otel_steptime._util.patches import Patches
 from otel_steptime.aggregate.monitor import Monitor, RunContext
 from otel_steptime.aggregate.totals import OWN_COUNT, Totals
@@ -125,7 +126,7 @@ class ParallelismMonitor(Monitor, Listener):
             return
         self._has_seen_weights = True
         with _GUARD:
-            weights = [each for group in optimizer.param_groups for each in group["params"]]
+            weights = weights_updated_by(optimizer)
             gradients = {_address_of(each.grad) for each in weights} - {0}
             self._has_own_batches |= len(gradients & self._reduced) > len(gradients) / 2
             self._has_own_batches |= any(hasattr(each, "_fsdp_flattened") for each in weights)

@@ -9,7 +9,7 @@ from collections import deque
 from typing import Any
 
 from otel_steptime._util import torch_state
-from otel_steptime._util.diagnostics import ignoring
+from otel_steptime._util.model_parts import weights_updated_by
 from otel_steptime.aggregate.batch import SpanBatch, StepColumns
 from otel_steptime.aggregate.monitor import Monitor, RunContext
 from otel_steptime.instrumentation.phases import phases
@@ -77,10 +77,7 @@ class NewOptimizers:
 
 
 def weight_ids_of(optimizer: Any) -> set[int]:
-    """Return the ids of an optimizer's weights, or none for a framework's own kind of optimizer."""
-    with ignoring(AttributeError, KeyError, TypeError):
-        return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-    return set()
+    return set(map(id, weights_updated_by(optimizer)))
 
 
 class TrialMonitor(Monitor):

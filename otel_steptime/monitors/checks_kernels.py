@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from otel_steptime._util import torch_state
-from otel_steptime._util.model_parts import weights_of
+from otel_steptime._util.model_parts import weights_of, weights_updated_by
 from otel_steptime._util.switches import SOURCE_PATTERNS, can_be_fused, suits_channels_last
 from otel_steptime.aggregate.totals import Finding
 from otel_steptime.monitors.checks import Check, CheckedJob
@@ -30,7 +30,7 @@ class UnfusedOptimizer(Check):
     def see_optimizer(self, optimizer: Any) -> None:
         if can_be_fused(optimizer):
             self._name = type(optimizer).__name__
-            self._tensors = sum(len(group["params"]) for group in optimizer.param_groups)
+            self._tensors = len(weights_updated_by(optimizer))
 
     def findings(self, job: CheckedJob) -> Iterator[Finding]:
         if self._name is None:

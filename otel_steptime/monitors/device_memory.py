@@ -15,7 +15,7 @@ from typing import Any
 
 from otel_steptime._util import cuda_state, torch_state
 from otel_steptime._util.diagnostics import guard, ignoring
-from otel_steptime._util.model_parts import weights_of
+from otel_steptime._util.model_parts import weights_of, weights_updated_by
 from otel_steptime._util.patches import Patches
 from otel_steptime._util.process import uncaught_error
 from otel_steptime._util.stacks import own_work, stack_of, with_causes
@@ -145,10 +145,7 @@ class DeviceMemoryMonitor(Monitor, Listener):
         """Return the weights of the models and optimizers that we know. Some may come twice."""
         models = phases.models.outermost_modules()
         weights = [weight for model in models for weight in weights_of(model).values()]
-        for optimizer in self._all_optimizers():
-            with ignoring(AttributeError, KeyError, TypeError):  # a framework's own kind
-                weights += [each for group in optimizer.param_groups for each in group["params"]]
-        return weights
+        return weights + [w for each in self._all_optimizers() for w in weights_updated_by(each)]
 
     def _largest_lines(self) -> list[DeviceLine]:
         return self._stacks.largest_lines(self._cuda.index or 0, phases.models.outermost_modules())

@@ -6,7 +6,6 @@ import dataclasses
 import time
 from bisect import bisect_right
 from collections import deque
-from typing import NamedTuple
 
 from otel_steptime._util import budget, console, launcher
 from otel_steptime._util.diagnostics import guard, ignoring, prefix
@@ -15,10 +14,10 @@ from otel_steptime._util.tasks import Task
 from otel_steptime._util.thread_stats import OpenFile
 from otel_steptime.aggregate.batch import SpanBatch
 from otel_steptime.aggregate.monitor import Monitor, RunContext
-from otel_steptime.aggregate.totals import GrowingVariable, MemoryReading, MemoryTotals, Totals
-from otel_steptime.instrumentation.phases import phases
-from otel_steptime.monitors import memory_holders, memory_usage
+from otel_steptime.aggregate.totals import MemoryReading, MemoryTotals, Totals
+from otel_steptime.monitors import memory_usage
 from otel_steptime.monitors.accelerator import AcceleratorMonitor
+from otel_steptime.monitors.memory_scans import VariableScans
 from otel_steptime.report.rule_memory_growth import URGENT_S, growths, memory_growth, message_of
 
 # The gap between two readings is a share of the run's age, within these bounds.
@@ -28,11 +27,6 @@ _ROOM_EVERY_S, _AMPLE_ROOM_EVERY_S = 4.0, 30.0
 _MAX_POINTS, _MAX_WORKERS = 128, 64
 _RISE_BYTES = 8 << 20  # memory must rise by this much before the job's variables are scanned
 _SURE_AFTER_S, _SOON_S, _NEARLY_FULL = 20, 120, 0.8
-
-
-class _VariableScan(NamedTuple):
-    step: int
-    sizes: dict[str, memory_holders.VariableSize]
 
 
 class MemoryMonitor(Monitor):
@@ -55,8 +49,7 @@ class MemoryMonitor(Monitor):
         self._workers: dict[int, int] = {}  # each DataLoader worker's pid, by its number
         self._loop: str | None = None
         self._steps = self._steps_at_last_check = 0
-        self._scan: _VariableScan | None = None  # the latest
-        self._growing: list[GrowingVariable] = []
+        self._scans = VariableScans()
         self._next_look = 0.0  # the earliest `time.monotonic()` for another scan
         self._level_at_scan = 0  # bytes in use then, so that a single jump causes only one scan
         self._has_warned = False
@@ -160,8 +153,7 @@ class MemoryMonitor(Monitor):
             if steps.work[0].begins_trial:  # a larger model is no leak
                 self._history = []
                 self._gap_s = 0.0
-                self._scan = None
-                self._growing = []
+                self._scans = VariableScans()
             if steps.work[-1].batches:
                 for work in steps.work[-_MAX_WORKERS:]:
                     for made in work.batches:
@@ -201,25 +193,13 @@ class MemoryMonitor(Monitor):
         if max(rises) > _RISE_BYTES and abs(level - self._level_at_scan) > _RISE_BYTES / 32:
             self._next_look = now + max(0.5, last.at_s / 8)
             self._level_at_scan = level
-            self._scan_variables()
-
-    def _scan_variables(self) -> None:
-        """Measure the job's variables, and keep those that have grown most since the last scan."""
-        roots = {type(each).__name__: each for each in phases.models.outermost_modules()}
-        for source in phases.step_sources:
-            roots.update(source.objects)
-        before, self._scan = self._scan, _VariableScan(self._steps, memory_holders.sizes(roots))
-        if before and self._steps > before.step:
-            grown = memory_holders.grown(before.sizes, self._scan.sizes, self._steps - before.step)
-            found = [
-                GrowingVariable(name, size.kind, each, *size[2:]) for name, size, each in grown
-            ]
-            found.sort(key=lambda each: (not each.keeps_graphs, -each.bytes_per_step))
-            self._growing = found[:8]
+            self._scans.scan(self._steps)
 
     def _figures(self) -> MemoryTotals | None:
         latest = self.latest
-        return latest and dataclasses.replace(latest, history=self._history, holders=self._growing)
+        return latest and dataclasses.replace(
+            latest, history=self._history, holders=self._scans.growing
+        )
 
     def on_snapshot(self, totals: Totals) -> None:
         if self.latest is None and totals.device_parts:  # it ran out of memory at once

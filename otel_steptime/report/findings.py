@@ -56,7 +56,7 @@ def find(totals: Totals) -> tuple[Finding, ...]:
         if at is None:
             found.append(finding)
         elif finding.saves_share and _have_one_fix(found[at], finding):
-            found[at] = _with_both_gains(found[at], finding)
+            found[at] = _combined(found[at], finding)
     return largest_first(found, job_over_run(totals))
 
 
@@ -65,6 +65,8 @@ def _has_same_cause(earlier: Finding, later: Finding) -> bool:
         return True
     if earlier.facts.get("cause") == "loader_restart" and later.experiment == "persistent_workers":
         return earlier.loop == later.loop
+    if earlier.facts.get("cause") == later.facts.get("cause") == "validation_graphs":
+        return True
     if _SYMPTOMS.get(earlier.facts.get("cause") or "") == later.kind:
         return earlier.loop in (None, later.loop)
     places = [(each.facts.get("file"), each.facts.get("line")) for each in (earlier, later)]
@@ -77,9 +79,14 @@ def _have_one_fix(first: Finding, second: Finding) -> bool:
     return first.experiment is not None and first.experiment == second.experiment
 
 
-def _with_both_gains(first: Finding, second: Finding) -> Finding:
-    """Combine two gains of one fix: their sum for two loops, or the larger for the same loop."""
-    gains = first.saves_share or 0, second.saves_share or 0
+def _combined(first: Finding, second: Finding) -> Finding:
+    """Combine two findings with one fix, keeping the first that has measured a gain.
+
+    The gain is the sum for two loops, or the larger one for the same loop.
+    """
+    if first.saves_share is None:
+        return second
+    gains = first.saves_share, second.saves_share or 0
     share = max(gains) if first.loop == second.loop else min(1.0, sum(gains))
     return dataclasses.replace(first, saves_share=share)
 

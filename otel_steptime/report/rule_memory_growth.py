@@ -18,11 +18,13 @@ from otel_steptime.aggregate.totals import (
     Totals,
     main_loop,
 )
+from otel_steptime.report.rules import TIP
+from otel_steptime.report.user_terms import hint
 
 URGENT_S = 86_400
 _PARTS, _LEAST_POINTS, _LEAST_STEPS = 5, 10, 20
 _PARTS_FOR_RATE = _LEAST_POINTS
-_LEAST_BYTES = 32 << 20
+_LEAST_BYTES, _WORTH_A_TIP_BYTES = 32 << 20, 256 << 20
 _LONG_ENOUGH_S = 30
 _STEADY = 0.35  # each part's rise, as a share of the mean one. A warm-up's or a cache's dies down
 # A replay buffer is meant to fill up. Any other buffer, such as a `log_buffer`, may well leak.
@@ -55,6 +57,30 @@ class Growth(NamedTuple):
     is_copied: bool  # the workers use more of what they had reserved
 
 
+class PileUp(NamedTuple):
+    """How far the memory in one place rose within one validation."""
+
+    loop: str
+    where: str
+    levels: tuple[int, ...]  # the bytes in use at each reading
+    steps: int
+    growing: list[GrowingVariable]
+
+    @property
+    def bytes(self) -> int:
+        return self.levels[-1] - self.levels[0]
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether we know the holder, or else saw more rises than the first batches would cause."""
+        rises = sum(b - a >= _LEAST_BYTES / 4 for a, b in itertools.pairwise(self.levels))
+        return bool(self.holder) or rises >= _PARTS
+
+    @property
+    def holder(self) -> GrowingVariable | None:
+        return _holder(self.growing, self.bytes / self.steps)
+
+
 class _Rise(NamedTuple):
     first: MemoryReading
     last: MemoryReading
@@ -73,6 +99,28 @@ def memory_growth(totals: Totals) -> Iterator[Finding]:
             }
             name = loop.name if loop else None
             yield Finding.of("memory_growth", *_texts_of(growth), loop=name, facts=facts)
+
+
+def piles_up_in_validation(found: PileUp, totals: Totals) -> Iterator[Finding]:
+    """A metric may need every prediction, so only kept graphs are a fault. The rest is a tip."""
+    holder = found.holder
+    keeps_graphs = bool(holder and holder.keeps_graphs)
+    if keeps_graphs:
+        advice = "Validate under `torch.no_grad()`, unless its metric needs gradients."
+    elif found.bytes >= _WORTH_A_TIP_BYTES:
+        advice = "Keep only what the metric needs from each batch, such as the predicted classes."
+        advice += hint("keep_less_in_validation", totals)
+    else:
+        return
+    evidence = f"{_what_it_holds(holder)[0]} " if holder else ""
+    yield Finding.of(
+        "mistake" if keeps_graphs else TIP,
+        f"{_PLACES[found.where]} rises by {size(found.bytes)} or more within one validation.",
+        f"{evidence}A larger validation set would need more.",
+        advice,
+        loop=found.loop,
+        facts={"cause": "validation_graphs" if keeps_graphs else "validation_memory"},
+    )
 
 
 def memory_notes(totals: Totals) -> list[str]:

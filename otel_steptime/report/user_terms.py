@@ -64,6 +64,8 @@ def code_under(
         for argument in TRANSFORMERS_ARGUMENTS.get(setting, ()):
             if argument.partition("=")[0] in arguments:
                 return f"TrainingArguments({argument.format(value)})"
+    if trainer == "transformers" and setting == "keep_less_in_validation":
+        return "Trainer(preprocess_logits_for_metrics=...)"
     if trainer == "lightning" and setting in _LIGHTNING:
         return _LIGHTNING[setting]
     return _PYTORCH[setting].format(value) if setting in _PYTORCH else None

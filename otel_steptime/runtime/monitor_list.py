@@ -27,6 +27,7 @@ from otel_steptime.monitors.hooks import HookMonitor
 from otel_steptime.monitors.lines import LineMonitor
 from otel_steptime.monitors.loader_profile import LoaderProfileMonitor
 from otel_steptime.monitors.memory import MemoryMonitor
+from otel_steptime.monitors.memory_in_validation import ValidationMemoryMonitor
 from otel_steptime.monitors.metrics import MetricsMonitor
 from otel_steptime.monitors.mfu import MfuMonitor
 from otel_steptime.monitors.operators import OperatorMonitor
@@ -52,6 +53,7 @@ MONITORS: list[type[Monitor]] = [
     EnvironmentMonitor,
     GpuHealthMonitor,
     MemoryMonitor,
+    ValidationMemoryMonitor,
     CommunicationMonitor,
     ParallelismMonitor,
     TrialMonitor,

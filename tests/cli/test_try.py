@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support import eventually, finish, launch, python, script
+from tests.support import contents, eventually, finish, launch, python, script
 
 pytestmark = pytest.mark.jobs
 
@@ -33,9 +33,9 @@ def write_job(folder, setup="", each=""):
     return script(folder, JOB.format(setup=setup, each=each), "train.py")
 
 
-def try_(folder, *options, status=0, budget=100):
+def try_(folder, *options, status=0, budget=100, env=None):
     command = "-m", "otel_steptime", "try", "--budget", budget, "--format", "json", *options
-    out, err = python(*command, "train.py", cwd=folder, status=status)
+    out, err = python(*command, "train.py", cwd=folder, status=status, env=env)
     return json.loads(out) if status == 0 else None, err
 
 
@@ -43,10 +43,6 @@ def against(folder, flag):
     result, _ = try_(folder, "--vs", f"{sys.executable} train.py {flag}")
     (experiment,) = result["experiments"]
     return result, experiment
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 def test_a_faster_command_is_found_and_no_file_changes(tmp_path):
@@ -117,6 +113,23 @@ def test_it_stops_before_a_file_is_lost(tmp_path, damage):
     before = contents(tmp_path)
     _, err = try_(tmp_path, status=2)
     assert "was about to" in err.splitlines()[-1] and contents(tmp_path) == before
+
+
+def test_checkpoints_in_the_cache_folder_are_protected_too(tmp_path):
+    (tmp_path / "cache/job").mkdir(parents=True)
+    (tmp_path / "cache/job/last.pt").write_text("precious")
+    write_job(tmp_path, 'torch.save(1, "cache/job/last.pt"), torch.save(1, "cache/job/new.pt")')
+    before = contents(tmp_path)
+    try_(tmp_path, "--only", "pin_memory", env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
+    assert contents(tmp_path) == before
+
+
+def test_it_says_why_if_no_experiment_applies(tmp_path):
+    write_job(tmp_path)
+    result, _ = try_(tmp_path, "--only", "channels_last")
+    (experiment,) = result["experiments"]
+    assert (experiment["verdict"], result["best"]) == ("not_applicable", None)
+    assert "no 2-D convolutions" in experiment["reason"]
 
 
 def test_ctrl_c_gives_the_results_so_far_and_leaves_no_process(tmp_path):

@@ -131,6 +131,15 @@ def test_workers_that_start_in_each_short_epoch(start, persistent):
     assert ["set_epoch" in each for each in advice] == ([] if persistent else [True])
 
 
+def test_a_measured_wait_for_restarting_workers_keeps_its_gain(start):
+    start(clock=None, warmup_steps=2, exporter=None)
+    loader = DataLoader(range(20), num_workers=2, worker_init_fn=lambda _: time.sleep(0.2))
+    for _ in range(5):
+        list(st.steps(loader))
+    (finding,) = (each for each in findings() if each["experiment"] == "persistent_workers")
+    assert finding["saves_share"] > 0
+
+
 def test_operators_are_profiled_with_their_layers_and_the_weights_stay_the_same(start):
     def weights_after_training(detail):
         torch.manual_seed(0)

@@ -248,3 +248,34 @@ def test_variables_are_looked_at_whenever_the_level_has_moved_even_below_a_peak(
         watch.between_steps()
     watch.stop()
     assert looks == [1, 3, 4]
+
+
+@pytest.mark.jobs
+@pytest.mark.parametrize(
+    ("keeps", "gradients", "expected"),
+    [
+        ("y", False, [("tip", "validation_memory")]),
+        ("y.mean()", True, [("mistake", "validation_graphs")]),
+        ("y.mean().item()", False, []),
+    ],
+    ids=["outputs", "graphs", "numbers"],
+)
+def test_memory_that_piles_up_within_a_validation(tmp_path, keeps, gradients, expected):
+    code = f"""
+        import time, torch
+        from torch.utils.data import DataLoader
+        model = torch.nn.Sequential(torch.nn.Linear(2, 4096), torch.nn.Tanh())
+        optimizer, kept = torch.optim.SGD(model.parameters(), 0.1), []
+        for x in DataLoader(torch.ones(160, 2), 4):
+            model(x).sum().backward(), optimizer.step()
+        with torch.set_grad_enabled({gradients}):
+            for x in DataLoader(torch.ones(256 * 200, 2), 256):
+                y = model.eval()(x)
+                kept.append({keeps}), time.sleep(0.025)
+    """
+    run = tmp_path / "run"
+    finish(launch("-m", "otel_steptime", "run", "--run-dir", run, script(tmp_path, code)))
+    found = json.loads((run / "summary.json").read_text())["findings"]
+    found = [each for each in found if (each.get("cause") or "").startswith("validation_")]
+    assert [(each["kind"], each["cause"]) for each in found] == expected
+    assert all("`kept`" in each["evidence"] for each in found)

@@ -56,6 +56,10 @@ def script(folder, code, name="job.py"):
     return str(path)
 
 
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
 def launch(*arguments, env=None, **options):
     """A real Python process. Warnings are warnings there, as for a user."""
     env = {**os.environ, "STEPTIME_STRICT": "", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}
