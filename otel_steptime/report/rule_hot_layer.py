@@ -11,7 +11,7 @@ from otel_steptime.aggregate.totals import Finding, LayerTime, LoopTotals, Total
 from otel_steptime.report.rules import LEAST_GAIN_NS, each_loop, saved_in_each_step
 
 _LARGE = 0.3
-_LARGE_TABLE = 0.2  # less, since the optimizer then goes over the whole table too
+_LARGE_TABLE = 0.15  # less, since the optimizer then goes over the whole table too
 _SLOWER = 6  # than the model's other products
 _SLOW_BACKWARD = 6
 _LEAST_CALL_NS = 1e6  # a shorter call is mostly the same overhead for any layer
