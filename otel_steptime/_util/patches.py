@@ -73,7 +73,7 @@ class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
         self._replaced: list[_Replacement] = []
-        self._waiting: dict[str, Callable[[Any], object]] = {}
+        self._waiting: dict[str, list[Callable[[Any], object]]] = {}
 
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
         """Replace `owner.name` with `make(original)`, keeping its name and docstring."""
@@ -150,7 +150,7 @@ class Patches:
             # New lists, since another thread may be going through the old one.
             sys.meta_path = [self, *sys.meta_path]
             self.on_undo(self._stop_finding)
-        self._waiting[name] = patch
+        self._waiting.setdefault(name, []).append(patch)
 
     def _stop_finding(self) -> None:
         sys.meta_path = [each for each in sys.meta_path if each is not self]
@@ -174,7 +174,7 @@ class Patches:
             def exec_module(module: Any) -> None:
                 execute(module)
                 vars(loader).pop("exec_module", None)
-                if patch := self._waiting.pop(module.__name__, None):
+                for patch in self._waiting.pop(module.__name__, ()):
                     _apply(patch, module)
 
             loader.exec_module = exec_module

@@ -173,6 +173,7 @@ class LoopAccumulator:
         loader.workers, loader.persistent = latest.workers, latest.persistent
         loader.tensors, loader.batch_bytes = latest.tensors, latest.batch_bytes
         loader.length, loader.is_stream = latest.length, latest.is_stream
+        loader.has_own_generator = latest.has_own_generator
         loader.batches += len(batches)
         for batch in batches:
             loader.time_ns += batch.time_ns

@@ -118,6 +118,7 @@ class LoaderTotals:
     batch_bytes: int = 0
     length: int | None = None  # in batches
     is_stream: bool = False  # its dataset is an `IterableDataset`
+    has_own_generator: bool = False  # its dataset keeps a generator of random numbers
 
 
 @dataclass(slots=True)

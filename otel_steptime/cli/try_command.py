@@ -41,6 +41,8 @@ def try_changes(args: Namespace) -> int:
         try:
             search.run(only, vs)
         except KeyboardInterrupt:
+            if not search.baseline.results:
+                raise InputError("stopped before the first trial had ended") from None
             tell("stopped: these are the results so far")
         except TrialRefusedError as error:
             raise InputError(
@@ -55,7 +57,8 @@ def try_changes(args: Namespace) -> int:
         raise InputError("there was no time for a trial: raise --budget")
     result = try_report.to_dict(search)
     write_result(args, result, try_report.panels(result, with_all=bool(only)))
-    return 0
+    verdicts = {each["verdict"] for each in result["experiments"]} - {"not_applicable"}
+    return 2 if verdicts == {"not_tried"} else 0
 
 
 def _words_of(command: str) -> list[str]:

@@ -28,6 +28,7 @@ class Experiment:
     changes_loading = False  # so its samples must be checked
     depends_on_others = False  # so it is also tried on top of the winners
     is_slow_to_start = False
+    condition: str | None = None  # for its safety, which a short trial cannot check
 
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
@@ -100,6 +101,7 @@ class Workers(Experiment):
 
 class PersistentWorkers(Experiment):
     name, changes_loading = "persistent_workers", True
+    condition = "safe only if the dataset is never changed between epochs"
 
     def obstacle(self) -> str | None:
         loader = self.survey.loader

@@ -8,6 +8,7 @@ the command removes them afterwards. This module loads as Python starts, so it i
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import io
 import os
@@ -31,11 +32,19 @@ _LIBRARY_CACHES = ("huggingface", "torch", "torch_extensions", "matplotlib")
 # Functions that write a file in native code, unseen by Python: the place and name of their path.
 _NATIVE_WRITERS = {
     "torch": {"save": (1, "f")},
-    "torch.jit": {"save": (1, "f")},
-    "safetensors.torch": {"save_file": (1, "filename")},
+    "torch.jit": {"save": (1, "f"), "RecursiveScriptModule.save": (1, "f")},
+    "torch.export": {"save": (1, "f")},
+    "torch.profiler": {"profile.export_chrome_trace": (1, "path")},
+    "torch.autograd.profiler": {"profile.export_chrome_trace": (1, "path")},
+    "torchvision.io.image": {"write_file": (0, "filename")},
+    "torchaudio": {"save": (0, "uri")},
+    "safetensors": {"serialize_file": (1, "filename")},
+    "tokenizers": {"Tokenizer.save": (1, "path")},
     "cv2": {"imwrite": (0, "filename")},
     "pyarrow.parquet": {"write_table": (1, "where")},
+    "pyarrow.feather": {"write_feather": (1, "dest")},
 }
+_BESIDE_A_DATABASE = ("-wal", "-shm", "-journal")  # SQLite makes these in native code
 # Other programs are not under our protection, so a trial may start only those that change nothing.
 _HARMLESS_COMMAND = re.compile(
     r"(\S*/)?(python[\d.]*|nvidia-smi|lscpu|uname|hostname|nproc|file|which|ldconfig|ldd|objdump"
@@ -66,6 +75,7 @@ class FileGuard:
             wrap = functools.partial(self._wrap_native_writers, patches, functions)
             patches.when_imported(module_name, wrap)
         patches.when_imported("h5py", lambda h5py: patches.wrap(h5py.File, "__init__", self._hdf5))
+        patches.when_imported("torch", lambda torch: patches.wrap(torch, "from_file", self._mapped))
         sys.addaudithook(self._audit)
 
     def begin_training(self, open_files: list[str]) -> None:
@@ -159,7 +169,10 @@ class FileGuard:
         self, patches: Patches, functions: dict[str, tuple[int, str]], module: Any
     ) -> None:
         for name, (place, keyword) in functions.items():
-            patches.wrap(module, name, functools.partial(self._native_writer, place, keyword))
+            *classes, function = name.split(".")
+            redirecting = functools.partial(self._native_writer, place, keyword)
+            with contextlib.suppress(AttributeError):  # the installed version lacks this one
+                patches.wrap(functools.reduce(getattr, classes, module), function, redirecting)
 
     def _native_writer(self, place: int, keyword: str, original: Any) -> Callable[..., Any]:
         def redirected(*args: Any, **kwargs: Any) -> Any:
@@ -184,6 +197,14 @@ class FileGuard:
 
         return init
 
+    def _mapped(self, original: Any) -> Callable[..., Any]:
+        def from_file(filename: Any, shared: bool | None = None, *args: Any, **kwargs: Any) -> Any:
+            if shared:
+                self._before_writing(self._resolve(filename))
+            return original(filename, shared, *args, **kwargs)
+
+        return from_file
+
     # The last line of defence: Python tells us of each operation before it happens.
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
@@ -192,8 +213,10 @@ class FileGuard:
                 self._before_writing(self._resolve(args[0]))
             elif args[2] & os.O_CREAT:
                 self._before_making(self._resolve(args[0]))
-        elif event in ("os.truncate", "sqlite3.connect") and args[0] not in ("", ":memory:"):
+        elif event == "os.truncate":
             self._before_writing(self._resolve(args[0]))
+        elif event == "sqlite3.connect" and args[0] not in ("", ":memory:"):
+            self._before_connecting(self._resolve(args[0]))
         elif event == "os.mkdir":
             self._before_making(self._resolve(args[0], args[2]))
         elif event in ("os.symlink", "os.link"):
@@ -217,13 +240,18 @@ class FileGuard:
             self.refuse(f"change {path}")
         self._before_making(path)
 
-    def _before_removing(self, path: str) -> None:
+    def _before_connecting(self, database: str) -> None:
+        self._before_writing(database)
+        for suffix in _BESIDE_A_DATABASE if database else ():
+            self._before_making(database + suffix)
+
+    def _before_removing(self, path: str, verb: str = "delete") -> None:
         if self._was_there(path):
-            self.refuse(f"delete {path}")
+            self.refuse(f"{verb} {path}")
 
     def _before_moving(self, source: str, target: str) -> None:
-        self._before_removing(source)
-        self._before_removing(target)
+        self._before_removing(source, "move")
+        self._before_removing(target, "replace")
         for path, phase in read_journal(self._scratch):  # what is in a folder moves with it
             if source and target and (path + os.sep).startswith(source + os.sep):
                 self._note_new(target + path.removeprefix(source), phase)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from otel_steptime._util import torch_state
@@ -25,6 +25,7 @@ class _Epoch:
         self.first_wait_s = 0.0
         self.batches = 0
         self.samples: list[int] = []  # their checksums
+        self.first_batch_size = 0
         self.dataset_state = _plain_attributes(loader.dataset)
 
 
@@ -34,10 +35,23 @@ class LoaderProbe:
         self._short_epochs = short_epochs
         self._by_iterator = torch_state.weak_dictionary()
         self._latest: _Epoch | None = None  # that gave a batch
+        self._first_indices = torch_state.weak_dictionary()  # by batch sampler
 
     def install(self, patches: Patches) -> None:
         patches.wrap(sys.modules["torch.utils.data"].DataLoader, "__iter__", self._starting)
         patches.wrap(torch_state.loader_iterator_class(), "__next__", self._fetching)
+        if self._short_epochs:
+            batch_sampler = sys.modules["torch.utils.data"].BatchSampler
+            patches.wrap(batch_sampler, "__iter__", self._replaying_the_first_batch)
+
+    def _replaying_the_first_batch(self, original: Any) -> Callable[[Any], Any]:
+        """Begin each epoch with the same indices, to see whether their samples are random."""
+
+        def indices_of(sampler: Any) -> Iterator[Any]:
+            for at, indices in enumerate(original(sampler)):
+                yield indices if at else self._first_indices.setdefault(sampler, indices)
+
+        return indices_of
 
     def _starting(self, original: Any) -> Callable[[Any], Any]:
         def start(loader: Any) -> Any:
@@ -59,6 +73,7 @@ class LoaderProbe:
             epoch.batches += 1
             if self._short_epochs:
                 epoch.samples += _checksums(batch)
+                epoch.first_batch_size = epoch.first_batch_size or len(epoch.samples)
             self._latest = epoch
             return batch
 
@@ -86,11 +101,21 @@ class LoaderProbe:
         first, second = self.epochs[0], self.epochs[1] if len(self.epochs) > 1 else None
         repeated_share = 1 - len(set(first.samples)) / len(first.samples)
         if second is None:
-            return DataCheck(repeated_share, None, False)
+            return DataCheck(repeated_share, None, False, None)
         count = min(len(first.samples), len(second.samples))
         has_changed = second.loader is first.loader and second.dataset_state != first.dataset_state
         is_stale = has_changed and first.loader.persistent_workers
-        return DataCheck(repeated_share, first.samples[:count] == second.samples[:count], is_stale)
+        size = first.first_batch_size
+        was_replayed = second.loader is first.loader and self._has_replayed(first.loader)
+        return DataCheck(
+            repeated_share,
+            repeats_epochs=first.samples[size:count] == second.samples[size:count],
+            has_stale_workers=is_stale,
+            is_random=first.samples[:size] != second.samples[:size] if was_replayed else None,
+        )
+
+    def _has_replayed(self, loader: Any) -> bool:
+        return any(sampler is loader.batch_sampler for sampler in self._first_indices)
 
 
 def _plain_attributes(dataset: Any, depth: int = 2) -> dict[str, object]:

@@ -62,6 +62,7 @@ class DataCheck:
     repeated_share: float  # of the samples, those that came before in the same epoch
     repeats_epochs: bool | None  # the second epoch had just the first one's samples, in its order
     has_stale_workers: bool  # the dataset was changed, and its persistent workers did not see it
+    is_random: bool | None  # the same indices gave other samples in the second epoch
 
 
 @dataclass(slots=True)

@@ -50,10 +50,14 @@ def _experiment(search: Search, arm: Arm) -> dict[str, Any]:
 def _reason(search: Search, arm: Arm, verdict: str) -> str | None:
     if verdict == "changes_results":
         return arm.data_change or "its losses differ from the baseline's"
+    if verdict == "not_tried" and arm.is_out_of_time and not arm.results:
+        return "its first trial did not end within the budget"
     if verdict == "not_tried":
         return "its samples could not be checked" if arm.results else "there was no time for it"
     if verdict == "faster" and arm.is_slow_to_start:
         return f"it pays after {search.steps_to_pay_off(arm):,} steps"
+    if verdict == "faster" and arm.experiments:
+        return arm.experiments[0].condition
     return arm.obstacle or arm.failure
 
 
@@ -97,6 +101,8 @@ def _opening(result: dict[str, Any]) -> str:
 
 
 def _conclusion(result: dict[str, Any]) -> str:
+    if all(each["speedup"] is None for each in result["experiments"]):
+        return "No change was measured."
     if (best := result["best"]) is None:
         return "Nothing that was tried is clearly faster."
     gain = f"{best['speedup']:.{1 if best['speedup'] >= 1.5 else 2}f} times as fast"

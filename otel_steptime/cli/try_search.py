@@ -31,7 +31,7 @@ _MEASURED_S, _WARMUP_S = 2.0, 0.3  # in each trial
 _FOR_SINGLE_CHANGES = 0.65  # of the budget, where there are several. The rest is for combinations
 _MATTERS = 0.02  # a smaller speed-up is no clear change, however sure we are of it
 _SETTLED = 1.05  # an interval that rules out a larger gain needs no more trials
-_HOPELESS = 0.65  # one trial with a speed-up below this is enough
+_HOPELESS = 0.65  # two trials with a speed-up below this are enough
 _LEAST_TRIALS, _MOST_TRIALS = 3, 12
 _ARMS_PER_BASELINE = 3
 _SHORT_EPOCH = 8  # batches
@@ -184,7 +184,7 @@ class Search:
         if (gain := self.speedup_of(arm)) is None:
             return True
         verdict = self.verdict_of(arm)
-        if verdict == "changes_results" or gain.estimate < _HOPELESS:
+        if verdict == "changes_results" or (gain.estimate < _HOPELESS and len(arm.results) > 1):
             return False
         if len(arm.results) < _LEAST_TRIALS:  # so few do not show how much processes differ
             return verdict == SLOWER or gain.high >= _SETTLED

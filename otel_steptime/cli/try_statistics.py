@@ -98,6 +98,8 @@ def _change_in_samples(own: DataCheck, usual: DataCheck) -> str | None:
         return f"{own.repeated_share:.0%} of an epoch's samples are repeats"
     if own.repeats_epochs and usual.repeats_epochs is False:
         return "the second epoch repeats the first"
+    if usual.is_random and own.is_random is False:
+        return "its random augmentation no longer varies between epochs"
     if own.has_stale_workers and not usual.has_stale_workers:
         return "the workers miss a change of the dataset between epochs"
     return None

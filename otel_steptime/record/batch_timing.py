@@ -32,6 +32,7 @@ class LoaderInfo(NamedTuple):
     batch_size: int | None
     length: int | None  # in batches
     is_stream: bool = False
+    has_own_generator: bool = False  # of random numbers, which each worker would copy
     tensors: int = 0  # in a batch
     batch_bytes: int = 0
     pid: int = 0  # the process that makes the batches

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from otel_steptime._util import torch_state
 from otel_steptime._util.device import Clock
 from otel_steptime._util.diagnostics import guard, hide_our_frame, ignoring
+from otel_steptime._util.random_generators import has_own_generator
 from otel_steptime.record.active import active
 from otel_steptime.record.batch_size import harmless_length
 from otel_steptime.record.batch_timer import BatchTimer
@@ -41,9 +42,8 @@ class LoaderTracker:
         is_stream = isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
         if not hasattr(loader.dataset, "__iter__"):  # asking a stream would make PyTorch check it
             length = harmless_length(loader)
-        self.facts = LoaderInfo(
-            loader.num_workers, loader.persistent_workers, loader.batch_size, length, is_stream
-        )
+        settings = loader.num_workers, loader.persistent_workers, loader.batch_size
+        self.facts = LoaderInfo(*settings, length, is_stream, has_own_generator(loader.dataset))
         self._arrived: defaultdict[int, deque[tuple[int, BatchTiming]]] = defaultdict(_queue)
         self._next_worker = 0
         self.has_lines = False  # whether a worker has sent a line profile

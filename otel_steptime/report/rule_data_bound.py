@@ -41,6 +41,10 @@ _NOT_THE_WORKERS = "More workers cannot help, since these have time to spare."
 _SHARD_IT = (
     " First shard the stream with `get_worker_info()`, or each worker repeats all of its data."
 )
+_SEED_IT = (
+    " First seed the dataset's own random generator in `worker_init_fn`, or every worker and "
+    "every epoch draws the same numbers."
+)
 
 
 class _Fix(NamedTuple):
@@ -148,6 +152,8 @@ def _choose_fix(
         )
         if loader.is_stream and plan.workers > 1:
             advice += _SHARD_IT
+        if loader.has_own_generator:
+            advice += _SEED_IT
         return _Fix(f"{cheaper} {advice}", gained_ns, "workers")
     if line_share and not cheaper:
         cheaper = "Make that line cheaper, or do its work once before training."

@@ -75,6 +75,14 @@ data = Items(torch.randn(160, 4))
 workers = dict(num_workers=1, persistent_workers="--fast" in sys.argv)
 loader = DataLoader(data, 4, collate_fn=lambda x: torch.stack([y[0] for y in x]), **workers)
 """
+OWN_GENERATOR = """
+class Noisy(TensorDataset):
+    generator = torch.Generator()
+    def __getitem__(self, at):
+        return self.tensors[0][at] + torch.randn(4, generator=self.generator) / 1000
+workers = 1 if "--fast" in sys.argv else 0
+loader = DataLoader(Noisy(torch.randn(160, 4) / 10), 4, shuffle=True, num_workers=workers)
+"""
 
 
 @pytest.mark.parametrize(
@@ -83,8 +91,9 @@ loader = DataLoader(data, 4, collate_fn=lambda x: torch.stack([y[0] for y in x])
         ('optimizer.param_groups[0]["lr"] *= 100 if "--fast" in sys.argv else 1', "", "losses"),
         (STREAM, "", "repeats"),
         (STALE, "data.epoch = epoch + 1", "miss a change"),
+        (OWN_GENERATOR, "", "no longer varies"),
     ],
-    ids=["other losses", "a repeated stream", "stale workers"],
+    ids=["other losses", "a repeated stream", "stale workers", "a generator that workers copy"],
 )
 def test_a_change_of_the_results_is_never_called_faster(tmp_path, setup, each, reason):
     write_job(tmp_path, setup, each)
@@ -104,7 +113,12 @@ def test_a_crash_fails_that_experiment_alone(tmp_path):
 
 @pytest.mark.parametrize(
     "damage",
-    ['import shutil; shutil.rmtree("old")', 'os.system("rm -r old")', 'os.rename("old", "x")'],
+    [
+        'import shutil; shutil.rmtree("old")',
+        'os.system("rm -r old")',
+        'os.rename("old", "x")',
+        'torch.from_file("old/best.pt", shared=True, size=2).zero_()',
+    ],
 )
 def test_it_stops_before_a_file_is_lost(tmp_path, damage):
     (tmp_path / "old").mkdir()
@@ -113,6 +127,30 @@ def test_it_stops_before_a_file_is_lost(tmp_path, damage):
     before = contents(tmp_path)
     _, err = try_(tmp_path, status=2)
     assert "was about to" in err.splitlines()[-1] and contents(tmp_path) == before
+
+
+NATIVE_WRITERS = """
+import numpy, safetensors.numpy, safetensors.torch, sqlite3, tokenizers, torchvision
+with torch.profiler.profile() as profile:
+    model(torch.ones(4))
+profile.export_chrome_trace("0")
+safetensors.numpy.save_file({"x": numpy.ones(1)}, "1")
+safetensors.torch.save_file(model.state_dict(), "2")
+tokenizers.Tokenizer(tokenizers.models.BPE()).save("3")
+torchvision.io.write_png(torch.zeros(3, 8, 8, dtype=torch.uint8), "4")
+torch.save(model.state_dict(), "5")
+database = sqlite3.connect("new.db")
+database.executescript("pragma journal_mode=wal; create table losses (loss)")
+"""
+
+
+def test_files_that_native_code_writes_are_protected(tmp_path):
+    for name in "012345":
+        (tmp_path / name).write_text("precious")
+    write_job(tmp_path, NATIVE_WRITERS)
+    before = contents(tmp_path)
+    try_(tmp_path, "--only", "pin_memory")
+    assert contents(tmp_path) == before
 
 
 def test_checkpoints_in_the_cache_folder_are_protected_too(tmp_path):
@@ -141,7 +179,7 @@ def test_ctrl_c_gives_the_results_so_far_and_leaves_no_process(tmp_path):
     next(line for line in process.stderr if "trial 1" in line and "baseline" not in line)
     children = eventually(lambda: (x := psutil.Process(process.pid).children(True))[1:] and x)
     process.send_signal(signal.SIGINT)
-    result = json.loads(finish(process)[0])
+    result = json.loads(finish(process, status=2)[0])
     assert result["baseline"]["step_s"] > 0.03 and result["best"] is None
     assert [x for x in children if x.is_running() and x.status() != psutil.STATUS_ZOMBIE] == []
 

@@ -1,12 +1,13 @@
-"""`around`, which runs our code before and after a call of the job's."""
+"""How our code comes to run before and after a call of the job's."""
 
+import importlib
 import sys
 import traceback
 
 import pytest
 import torch
 
-from otel_steptime._util.patches import around
+from otel_steptime._util.patches import Patches, around
 
 
 @pytest.fixture
@@ -50,3 +51,15 @@ def test_clean_up_that_is_interrupted_runs_again(events):
 def test_torch_compile_traces_only_the_original(divide, events):
     compiled = torch.compile(lambda x: divide(x, 2), backend="eager", fullgraph=True)
     assert compiled(torch.tensor(6.0)) == 3 and events == []
+
+
+def test_every_patch_that_waits_for_a_module_is_applied(tmp_path, monkeypatch, events):
+    (tmp_path / "imported_late.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    patches = Patches()
+    patches.when_imported("imported_late", lambda module: events.append("first"))
+    patches.when_imported("imported_late", lambda module: events.append("second"))
+    importlib.import_module("imported_late")
+    patches.undo()
+    del sys.modules["imported_late"]
+    assert events == ["first", "second"]
