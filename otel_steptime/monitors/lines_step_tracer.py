@@ -25,7 +25,9 @@ _GUARD = guard("timing the layers")
 # Such lines queue nothing on the timed stream, so their time goes to the line that waits for them.
 _OFF_THE_TIMED_STREAM = ("graph capture", "another stream")
 _MAX_NODES = 30_000
-_LAUNCH_NS = 3000  # in less time than this, no kernel was launched
+# A fast host launches a kernel in no more time than a line of plain Python takes. So a location's
+# first visits in a section all get a device timestamp, and after those only the longer ones do.
+_FIRST_VISITS, _LONG_VISIT_NS = 16, 2000
 
 
 class StepTracer(LineTracer):
@@ -42,7 +44,6 @@ class StepTracer(LineTracer):
         self.models = ProfiledModels()
         self.timer = timer if timer and timer.used else None
         self.device_failed = False  # a device timestamp was lost, so the times are incomplete
-        self._real_clock = recorder.real_clock
         self._mistakes = mistakes
         self._stamps: deque[tuple[RawCost, DeviceTimestamp]] = deque()
         self._last_stamp: DeviceTimestamp | None = None
@@ -65,7 +66,7 @@ class StepTracer(LineTracer):
             raw.nodes += number - self._node_numbers[-1]
             self._node_numbers.append(number)
             self._node_makers.append(self.location)
-        if self.timer and (spent_ns >= _LAUNCH_NS or not self._real_clock or not self._stamps):
+        if self.timer and (raw.visits <= _FIRST_VISITS or spent_ns >= _LONG_VISIT_NS):
             stamp = self.timer.begin()
             if stamp and not stamp.fallback:
                 self._stamps.append((raw, stamp))

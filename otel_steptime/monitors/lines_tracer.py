@@ -31,10 +31,11 @@ _POLL_NS = 6_000_000  # how long a job that holds the GIL keeps the polling thre
 class RawCost:
     """A `LineCost` as the tracer measures it, with the time that tracing adds still in it."""
 
-    __slots__ = ("device_ns", "events", "hits", "idle_ns", "nodes", "ns")
+    __slots__ = ("device_ns", "events", "hits", "idle_ns", "nodes", "ns", "visits")
 
     def __init__(self) -> None:
         self.ns = self.events = self.hits = self.device_ns = self.idle_ns = self.nodes = 0
+        self.visits = 0  # how often the job has left the location
 
 
 class TraceCounts:
@@ -163,6 +164,7 @@ class LineTracer:
         raw = self._raw
         spent_ns = max(0, (now_ns or self._clock()) - self._since_ns)
         raw.ns += spent_ns
+        raw.visits += 1
         raw.events += self.events - self._events_charged
         self._charged_ns += spent_ns
         self._charged(raw, spent_ns)
