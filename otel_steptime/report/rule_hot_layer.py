@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from otel_steptime._util.units import own_line
 from otel_steptime.aggregate.totals import Finding, LayerTime, LoopTotals, Totals
-from otel_steptime.report.rules import LEAST_GAIN_NS, each_loop, saved_in_each_step
+from otel_steptime.report.rules import LEAST_GAIN_NS, each_loop, phase_ns, saved_in_each_step
 
 _LARGE = 0.3
 _LARGE_TABLE = 0.15  # less, since the optimizer then goes over the whole table too
@@ -36,7 +36,7 @@ def hot_layer(loop: LoopTotals, totals: Totals) -> Iterator[Finding]:
         least = _LARGE_TABLE if layer.table_rows else _LARGE
         is_large = layer.own_ns >= max(least * loop.step.mean, layer.calls * _LEAST_CALL_NS)
         verdict = (
-            _judge(layer, layers)
+            _judge(layer, layers, loop)
             if is_large and layer.own_ns * loop.steps > LEAST_GAIN_NS
             else None
         )
@@ -54,7 +54,7 @@ def hot_layer(loop: LoopTotals, totals: Totals) -> Iterator[Finding]:
             )
 
 
-def _judge(layer: LayerTime, layers: list[LayerTime]) -> _Verdict | None:
+def _judge(layer: LayerTime, layers: list[LayerTime], loop: LoopTotals) -> _Verdict | None:
     """Say why a layer's time is too much, or return None if its size explains it."""
     if layer.table_rows > 10 * layer.rows_used and layer.backward_ns > 3 * layer.forward_ns:
         return _Verdict(
@@ -62,7 +62,7 @@ def _judge(layer: LayerTime, layers: list[LayerTime]) -> _Verdict | None:
             f"{layer.rows_used:,} at most.",
             "Try sparse=True, with an optimizer that takes it, such as SparseAdam. Rows that a "
             "step does not use then get no momentum or weight decay.",
-            layer.backward_ns,
+            layer.backward_ns + phase_ns(loop, "optimizer"),  # which updates every row too
         )
     times = layer.backward_ns / max(1, layer.forward_ns)
     is_one_kernel = layer.table_rows or _ONE_KERNEL.fullmatch(layer.type)

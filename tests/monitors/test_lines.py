@@ -271,6 +271,22 @@ def test_a_dense_embedding_is_a_hot_layer(run, rows):
     assert [each["layer"] for each in findings("hot_layer")] == ["words"] * (rows > 100)
 
 
+def test_the_gain_of_a_sparse_embedding_includes_the_optimizer_s_time(run):
+    class SlowSGD(torch.optim.SGD):
+        def step(self):
+            work(run, 1)
+
+    model = nn.Embedding(100_000, 2)
+    model.weight.register_hook(lambda _: work(run, 1))
+    optimizer = SlowSGD(model.parameters(), 0.1)
+    with st.instrument():
+        for _ in range(30):
+            work(run, 2)
+            model(torch.arange(50)).sum().backward()
+            optimizer.step()
+    assert findings("hot_layer")[0]["saves_share"] == approx(0.5, abs=0.02)
+
+
 @pytest.mark.parametrize("backward_s", [0.2, 0.9])
 def test_a_backward_pass_that_is_far_too_slow_is_a_hot_layer(run, backward_s):
     train(nn.Sequential(nn.Identity(), Slow(run, 0.1, backward_s)))
