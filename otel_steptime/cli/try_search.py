@@ -275,8 +275,14 @@ class Search:
         return "not_tried" if verdict == FASTER and is_unchecked else verdict
 
     def best(self) -> Arm | None:
+        """Return the fastest arm, or one that is about as fast with fewer changes."""
+
+        def merit(arm: Arm) -> float:
+            gain = self.speedup_of(arm)
+            return gain.estimate / (1 + _MATTERS) ** len(arm.names) if gain else 0
+
         faster = [x for x in (*self.singles, *self.combinations) if self.verdict_of(x) == FASTER]
-        return max(faster, key=lambda arm: self.speedup_of(arm) or (), default=None)
+        return max(faster, key=merit, default=None)
 
     def steps_to_pay_off(self, arm: Arm) -> int | None:
         """Return the number of steps after which a faster step has made up for a slower start."""

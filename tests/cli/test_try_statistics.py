@@ -6,7 +6,7 @@ import random
 import pytest
 
 from otel_steptime.cli.try_messages import Result
-from otel_steptime.cli.try_search import Search
+from otel_steptime.cli.try_search import Arm, Search
 
 
 class SimulatedRunner:
@@ -40,3 +40,15 @@ def test_a_command_against_itself_is_rarely_called_faster_or_slower(monkeypatch,
 @pytest.mark.parametrize("spread", [0.01, 0.05])
 def test_a_gain_of_15_percent_is_found(monkeypatch, spread):
     assert list(verdicts(monkeypatch, 1.15, spread)).count("faster") >= 95
+
+
+@pytest.mark.parametrize(("together", "best"), [(1.51, ("bf16",)), (1.6, ("threads", "bf16"))])
+def test_a_change_that_adds_nothing_is_left_out_of_the_best(together, best):
+    def trials(speedup):
+        return [Result(200, 2 / speedup, 0.1, 0, {"steps": 1}, ["1.0"] * 10, ran_out=False)] * 5
+
+    search = Search(None, ["usual"], 180, lambda _: None)
+    search.baseline.results = trials(1)
+    search.singles = [Arm(("bf16",), [], results=trials(1.5))]
+    search.combinations = [Arm(("threads", "bf16"), [], results=trials(together))]
+    assert search.best().names == best
