@@ -31,6 +31,7 @@ _MEASURED_S, _WARMUP_S = 2.0, 0.3  # in each trial
 _FOR_SINGLE_CHANGES = 0.65  # of the budget, where there are several. The rest is for combinations
 _MATTERS = 0.02  # a smaller speed-up is no clear change, however sure we are of it
 _SETTLED = 1.05  # an interval that rules out a larger gain needs no more trials
+_BEYOND_CHANCE = 1.1  # what a change with no clear gain of its own must add to a combination
 _HOPELESS = 0.65  # two trials with a speed-up below this are enough
 _LEAST_TRIALS, _MOST_TRIALS = 3, 12
 _ARMS_PER_BASELINE = 3
@@ -276,12 +277,14 @@ class Search:
 
     def best(self) -> Arm | None:
         """Return the fastest arm, or one that is about as fast with fewer changes."""
+        faster = [x for x in (*self.singles, *self.combinations) if self.verdict_of(x) == FASTER]
+        proven = {arm.names for arm in faster}
 
         def merit(arm: Arm) -> float:
             gain = self.speedup_of(arm)
-            return gain.estimate / (1 + _MATTERS) ** len(arm.names) if gain else 0
+            bars = (1 + _MATTERS if (name,) in proven else _BEYOND_CHANCE for name in arm.names)
+            return gain.estimate / math.prod(bars) if gain else 0
 
-        faster = [x for x in (*self.singles, *self.combinations) if self.verdict_of(x) == FASTER]
         return max(faster, key=merit, default=None)
 
     def steps_to_pay_off(self, arm: Arm) -> int | None:

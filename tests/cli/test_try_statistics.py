@@ -42,7 +42,7 @@ def test_a_gain_of_15_percent_is_found(monkeypatch, spread):
     assert list(verdicts(monkeypatch, 1.15, spread)).count("faster") >= 95
 
 
-@pytest.mark.parametrize(("together", "best"), [(1.51, ("bf16",)), (1.6, ("threads", "bf16"))])
+@pytest.mark.parametrize(("together", "best"), [(1.6, ("bf16",)), (1.7, ("threads", "bf16"))])
 def test_a_change_that_adds_nothing_is_left_out_of_the_best(together, best):
     def trials(speedup):
         return [Result(200, 2 / speedup, 0.1, 0, {"steps": 1}, ["1.0"] * 10, ran_out=False)] * 5
