@@ -12,6 +12,7 @@ import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import gc
+import io
 import os
 import signal
 import sys
@@ -194,6 +195,8 @@ class SignalWatch:
             if was_reporting:  # another thread is reporting, and will end the process
                 time.sleep(self._limit_s + _MARGIN_S)
             else:
+                if isinstance(sys.stderr, io.StringIO):  # the job will never pass it on now
+                    sys.stderr = sys.__stderr__
                 with guard("reporting after a signal"):
                     self._report()
         finally:

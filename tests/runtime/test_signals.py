@@ -278,3 +278,10 @@ def test_the_handlers_are_the_default_again_after_shutdown():
         print(handler())
     """
     assert python("-c", code)[0].split() == ["True", "False"]
+
+
+def test_a_signal_while_stderr_is_caught_in_memory_keeps_the_report(tmp_path):
+    """torch.distributed does that to format a traceback, just when torchrun sends its signal."""
+    process = looping(tmp_path, "import io, sys", "sys.stderr = io.StringIO()")
+    process.terminate()
+    assert "Stopped by SIGTERM" in finish(process, -signal.SIGTERM, PROMPT_S)[1]
