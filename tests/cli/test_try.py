@@ -145,6 +145,8 @@ database.executescript("pragma journal_mode=wal; create table losses (loss)")
 
 
 def test_files_that_native_code_writes_are_protected(tmp_path):
+    for library in ("safetensors", "tokenizers", "torchvision"):
+        pytest.importorskip(library)
     for name in "012345":
         (tmp_path / name).write_text("precious")
     write_job(tmp_path, NATIVE_WRITERS)

@@ -53,15 +53,18 @@ for step in range(9999):
 
 
 @pytest.mark.parametrize(
-    ("code", "edit"),
+    ("library", "code", "edit"),
     [
-        (LIGHTNING, "AdamW(..., fused=True)"),
-        (TRANSFORMERS, 'TrainingArguments(optim="adamw_torch_fused")'),
-        (RANKS, "AdamW(..., fused=True)"),
+        ("lightning", LIGHTNING, "AdamW(..., fused=True)"),
+        ("transformers", TRANSFORMERS, 'TrainingArguments(optim="adamw_torch_fused")'),
+        ("torch", RANKS, "AdamW(..., fused=True)"),
     ],
     ids=["lightning", "transformers", "torchrun"],
 )
-def test_a_gain_is_found_in_the_users_terms_and_no_checkpoint_is_left(tmp_path, code, edit):
+def test_a_gain_is_found_in_the_users_terms_and_no_checkpoint_is_left(
+    tmp_path, library, code, edit
+):
+    pytest.importorskip(library)
     script(tmp_path, PRELUDE + code, "train.py")
     (tmp_path / "out").mkdir()
     (tmp_path / "out/0.pt").write_text("the real run's")
