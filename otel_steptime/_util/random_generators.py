@@ -10,6 +10,8 @@ import itertools
 from collections.abc import Iterator
 from types import FunctionType
 
+from otel_steptime._util.attributes import has_plain_attributes
+
 _GENERATORS = {"Generator", "RandomState", "Random"}  # NumPy's, PyTorch's and Python's
 _DRAWING_METHODS = ("__getitem__", "__iter__", "__call__")
 _MAX_ATTRIBUTES = 32
@@ -24,10 +26,10 @@ def has_own_generator(value: object, depth: int = 3) -> bool:
 
 def _within_reach(value: object) -> Iterator[object]:
     """Yield the object's attributes, and the globals and class attributes that it draws from."""
-    attributes = inspect.getattr_static(value, "__dict__", None)
-    if issubclass(type(value), type) or not inspect.isgetsetdescriptor(attributes):
-        return  # a class, or an object whose attributes only the job's code can give
-    yield from itertools.islice(attributes.__get__(value).values(), _MAX_ATTRIBUTES)
+    if not has_plain_attributes(type(value)):
+        return
+    attributes = object.__getattribute__(value, "__dict__")
+    yield from itertools.islice(attributes.values(), _MAX_ATTRIBUTES)
     for method_name in _DRAWING_METHODS:
         method = inspect.getattr_static(type(value), method_name, None)
         if type(method) is FunctionType:

@@ -13,9 +13,9 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from types import ModuleType
 from typing import Any, NamedTuple
 
+from otel_steptime._util.attributes import has_plain_attributes
 from otel_steptime._util.diagnostics import describe
 from otel_steptime._util.frame_variables import forget_variables, may_hold_its_variables
 from otel_steptime._util.torch_state import node_number
@@ -86,21 +86,12 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
                 yield f"[{key!r}]", each
             elif issubclass(type(each), _CONTAINERS):
                 yield "[...]", each
-    elif _has_plain_attributes(kind):
+    elif has_plain_attributes(kind):
         for key, each in itertools.islice(
             object.__getattribute__(value, "__dict__").items(), _MAX_MEMBERS
         ):
             if _is_name(key):
                 yield f".{key}", each
-
-
-def _has_plain_attributes(kind: type) -> bool:
-    if issubclass(kind, ModuleType | type):
-        return False
-    found = next(
-        (vars(each)["__dict__"] for each in kind.__mro__ if "__dict__" in vars(each)), None
-    )
-    return type(found).__name__ == "getset_descriptor"
 
 
 def _size_of(value: Any) -> VariableSize | None:
