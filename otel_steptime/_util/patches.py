@@ -220,7 +220,8 @@ class InstanceOnly:
     """A descriptor that gives tensors our wrapper of a method, and their class the original.
 
     `__torch_function__` and torch.compile look the method up on the class, and know it by its
-    identity.
+    identity. Some versions of the compiler read the class's dictionary instead, and find this
+    object. So it also passes for the original: it has the same class, hash and result.
     """
 
     def __init__(self, original: Any, wrapper: Any) -> None:
@@ -237,6 +238,10 @@ class InstanceOnly:
         # While it traces a subclass, torch.compile would look the name up on the class, and fail.
         tracing = sys.modules["torch.compiler"].is_compiling()
         return (self._wrapper if tracing else self._named).__get__(tensor, kind)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._original)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._original(*args, **kwargs)
