@@ -10,8 +10,8 @@ import torch
 # Private, though documented: the public FlopCounterMode decomposes operators, and so changes bits.
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-# Before this hook existed, compiled code ran eagerly under any dispatch mode.
-LEAVES_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
+# Under a dispatch mode, earlier versions run compiled code eagerly or compile it again.
+LEAVES_COMPILED_CODE = torch.__version__ >= "2.10"
 innermost: Callable[[], object] = _get_current_dispatch_mode
 
 

@@ -107,7 +107,7 @@ def test_a_graph_that_is_compiled_anew_in_each_step_of_the_warmup(start, counts_
         calls = 0
 
         def forward(self, batch):
-            self.calls += counts_calls
+            self.calls += int(counts_calls)
             return super().forward(batch) * self.calls
 
     torch._dynamo.reset()

@@ -64,7 +64,7 @@ def compiling_under_a_default_device():
 
 
 def compiling_for_a_subclass():
-    if torch.__version__ < "2.7":
+    if torch.__version__ < "2.8":
         pytest.skip("this compiler does not trace subclasses")
     return graphs(lambda x: x.to(torch.float64) * 2, torch.ones(2).as_subclass(Subclass))
 

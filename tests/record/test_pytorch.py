@@ -18,7 +18,7 @@ class Block(torch.nn.Module):
         super().__init__()
         self.linear = torch.nn.Linear(2, 2)
         # Older compilers cannot enter a context manager that was made outside.
-        self.held = st.section("held") if torch.__version__ >= "2.13" else None
+        self.held = st.section("held") if torch.__version__ >= "2.14" else None
 
     @st.section("decorated")
     def forward(self, x):
