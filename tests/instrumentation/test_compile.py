@@ -100,14 +100,14 @@ def test_the_example_chooses_on_a_real_model():
     assert out.strip() in err.replace("encoder ", "") and "torch.compile: 1 graph" in err
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="it gives no reason for a recompile")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it recompiles less, or gives no reason")
 @pytest.mark.parametrize("counts_calls", [True, False])
 def test_a_graph_that_is_compiled_anew_in_each_step_of_the_warmup(start, counts_calls):
     class Counting(torch.nn.Linear):
         calls = 0
 
         def forward(self, batch):
-            self.calls += int(counts_calls)
+            self.calls += counts_calls
             return super().forward(batch) * self.calls
 
     torch._dynamo.reset()
