@@ -8,6 +8,9 @@ median of several pairs. Turns would not do: what a timer does once a second wou
     python benchmarks/twins.py [--pairs N] [--timer ours|traceml|none] script.py [arguments]
 
 The count covers all threads, from the job's first batch or model call to the script's last line.
+
+Two jobs cannot share a GPU evenly. So with `--in-turn` they run one after the other, and we compare
+their wall time.
 """
 
 import argparse
@@ -109,7 +112,7 @@ def run_job(script, timer, port, result):
         result.write_text(json.dumps(figures))
 
 
-def run_pair(script, timer, port):
+def run_pair(script, timer, port, in_turn):
     """The figures of the job with no timer, and of its twin with one."""
     cores = sorted(os.sched_getaffinity(0))[:2]
     with tempfile.TemporaryDirectory() as folder:
@@ -121,7 +124,10 @@ def run_pair(script, timer, port):
                 except BaseException:
                     sys.excepthook(*sys.exc_info())
                 os._exit(0)
-            running.append(pid)
+            if in_turn:
+                os.waitpid(pid, 0)
+            else:
+                running.append(pid)
         while running := [pid for pid in running if not os.waitpid(pid, os.WNOHANG)[0]]:
             cores.reverse()
             for pid, core in zip(running, cores, strict=False):
@@ -138,16 +144,18 @@ class Discard(socketserver.StreamRequestHandler):
             pass
 
 
-def measure(label, script, timer, pairs):
+def measure(label, script, timer, pairs, in_turn):
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Discard) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        results = [run_pair(script, timer, server.server_address[1]) for _ in range(pairs)]
+        port = server.server_address[1]
+        results = [run_pair(script, timer, port, in_turn) for _ in range(pairs)]
         server.shutdown()
-    added = spread([timed["cpu_s"] / plain["cpu_s"] - 1 for plain, timed in results])
+    key, kind = ("wall_s", "wall") if in_turn else ("cpu_s", "CPU")
+    added = spread([timed[key] / plain[key] - 1 for plain, timed in results])
     length_s = statistics.median(plain["wall_s"] for plain, _ in results)
-    line = f"{label}, {length_s:.0f} s, timed by {timer}: {added} CPU time"
+    line = f"{label}, {length_s:.0f} s, timed by {timer}: {added} {kind} time"
     if timer == "ours":
-        reported = [timed["reported_s"] / plain["cpu_s"] for plain, timed in results]
+        reported = [timed["reported_s"] / plain[key] for plain, timed in results]
         line += f"; the report says {statistics.median(reported):.1%}"
     print(line, flush=True)
 
@@ -156,6 +164,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--timer", choices=("ours", "traceml", "none"), default="ours")
+    parser.add_argument("--in-turn", action="store_true")
     parser.add_argument("script", nargs=argparse.REMAINDER)
     options = parser.parse_args()
-    measure(" ".join(options.script), options.script, options.timer, options.pairs)
+    measure(" ".join(options.script), options.script, options.timer, options.pairs, options.in_turn)
