@@ -55,7 +55,7 @@ class Section(LazySpan):
     """A timed block, and OpenTelemetry's current span while it runs."""
 
     # What every section reads is in a slot: a class's default takes far longer to find.
-    __slots__ = ("_attributes", "_latest_copy", "_ranges", "_recorder")
+    __slots__ = ("_attributes", "_latest_copy", "_ranges", "_recorder", "_was_entered")
 
     _ranges: ProfilerRanges | None
     _copy_of: Section | None = None  # the section that this one is a copy of
@@ -75,6 +75,7 @@ class Section(LazySpan):
         self.category = category
         self.outer = self.end_ns = self._recorder = None  # type: ignore[assignment]
         self._ranges = self._latest_copy = None
+        self._was_entered = False
         self._attributes = attributes
         if pause:
             self.pause = True
@@ -87,9 +88,11 @@ class Section(LazySpan):
             if active.batch_timer:
                 active.batch_timer.enter(self.name, self)
             return self
-        if self._recorder is not None:
+        # Threads switch only at a call or a jump, so this swap lets exactly one of them in.
+        was_entered, self._was_entered = self._was_entered, True
+        if was_entered:
             return self._enter_copy()
-        self._recorder = recorder  # no call since the test above, so no other thread has run
+        self._recorder = recorder
         self.thread = get_ident()
         if self.is_step:
             self._before_start(recorder)
