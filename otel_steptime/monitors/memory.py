@@ -23,10 +23,6 @@ from otel_steptime.report.rule_memory_growth import URGENT_S, growths, memory_gr
 # The gap between two readings is a share of the run's age, within these bounds.
 _SHORTEST_S, _LONGEST_S, _PER_AGE = 0.1, 5.0, 1 / 20
 _WORKERS_SHORTEST_S = 0.25
-_ALLOWANCE_S = 0.15
-# A finding needs ten readings. If the allowance cannot pay for as many, haste gains nothing, and
-# the readings are spread out so that they take only a small share of a core.
-_COSTLY_READING_S, _COSTLY_CORE_SHARE = _ALLOWANCE_S / 10, 0.01
 _ROOM_EVERY_S, _AMPLE_ROOM_EVERY_S = 4.0, 30.0
 _MAX_POINTS, _MAX_WORKERS = 128, 64
 _RISE_BYTES = 8 << 20  # memory must rise by this much before the job's variables are scanned
@@ -61,9 +57,7 @@ class MemoryMonitor(Monitor):
         self._most_bytes = 0  # the limit, less what other jobs use
         self._room_due_s = self._workers_due_s = 0.0
         self._workers_bytes: int | None = None  # at their latest reading
-        self._allowance = budget.Allowance(
-            budget.MEMORY_READINGS, run.settings.max_overhead, _ALLOWANCE_S
-        )
+        self._allowance = budget.Allowance(budget.MEMORY_READINGS, run.settings.max_overhead, 0.15)
 
     @classmethod
     def is_enabled(cls, run: RunContext) -> bool:
@@ -114,14 +108,9 @@ class MemoryMonitor(Monitor):
         """
         if not self._workers or age_s < self._workers_due_s or self._allowance.wait_s():
             return None, None
-        began_s = time.thread_time()
-        found = memory_usage.workers_bytes([pid for _, pid in sorted(self._workers.items())])
-        cost_s = time.thread_time() - began_s
-        self._allowance.spend(cost_s)
-        shortest_s = _WORKERS_SHORTEST_S
-        if cost_s > _COSTLY_READING_S:
-            shortest_s = cost_s / _COSTLY_CORE_SHARE
-        self._workers_due_s = age_s + max(shortest_s, age_s * _PER_AGE)
+        self._workers_due_s = age_s + max(_WORKERS_SHORTEST_S, age_s * _PER_AGE)
+        with self._allowance.spending():
+            found = memory_usage.workers_bytes([pid for _, pid in sorted(self._workers.items())])
         self._workers_bytes = found[0]
         return found
 

@@ -221,19 +221,6 @@ def test_workers_that_grow_without_reserving_more_copy_their_parent(reserves, ad
     assert advice in message_of(growth)
 
 
-@pytest.mark.parametrize(("cost_s", "read_at"), [(0.014, [0, 1, 2, 3, 4]), (0.035, [0, 4])])
-def test_workers_that_are_costly_to_read_are_read_less_often(monkeypatch, cost_s, read_at):
-    spent = []
-    monkeypatch.setattr(time, "thread_time", lambda: sum(spent))
-    monkeypatch.setattr(memory_usage, "workers_bytes", lambda _: spent.append(cost_s) or (1, 1))
-    settings = types.SimpleNamespace(max_overhead=0.01)
-    recorder = types.SimpleNamespace(clock=lambda: 0)
-    monitor = MemoryMonitor(types.SimpleNamespace(settings=settings, recorder=recorder))
-    monitor._workers = {0: 123}
-    assert [age_s for age_s in range(5) if monitor._read_workers(age_s)[0]] == read_at
-    monitor.stop()
-
-
 def test_a_small_rise_in_a_short_run_is_a_note_and_no_finding():
     small = memory(lambda step: step / 10)
     points = [dataclasses.replace(each, at_s=each.at_s / 10) for each in small.history]
