@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 _LOG_GROWTH = math.log(1.01)
 
 
-@dataclass(slots=True)
+@dataclass
 class Distribution:
     """A logarithmic sketch, as in DDSketch, that takes whole batches.
 
@@ -28,8 +28,12 @@ class Distribution:
 
     def settle(self) -> None:
         """Sort the pending values into buckets. Call this before reading any figure."""
-        values, self.pending = self.pending, []
-        self.extend(values)
+        if not self.pending:
+            return
+        settled = self.copy()
+        values, settled.pending = settled.pending, []
+        settled.extend(values)
+        vars(self).update(vars(settled))  # in one call, which no signal handler can cut short
 
     def add_estimates(self, values: list[int]) -> None:
         """Add values that were not measured. They count in the mean, but in no percentile."""

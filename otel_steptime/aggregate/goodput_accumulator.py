@@ -47,6 +47,11 @@ class GoodputAccumulator:
         self._saved: Milestone | None = None
         self._saved_at_ns: int | None = None
 
+    def mutable_parts(self) -> list[object]:
+        """Return everything that `add_overhead` and `add_steps` change, for a `Savepoint`."""
+        inside = self._inside
+        return [self, self._overhead, self._steps, self._milestones, inside, *inside.values()]
+
     def add_overhead(self, calls: SectionCalls) -> None:
         """Count calls of a checkpoint or validation section."""
         self._overhead[calls.node.overhead_kind] += sum(calls.durations_ns)

@@ -71,6 +71,27 @@ class LoopAccumulator:
         else:
             self._add_completed(steps)
 
+    def keep_examples(self, steps: StepColumns) -> None:
+        """Offer steps that have been added to the slowest steps and to the sample."""
+        if steps.completed and not steps.warmup:
+            self._slowest.offer(steps)
+            if steps.sampled:
+                self._reservoir.offer(steps)
+
+    def mutable_parts(self) -> list[object]:
+        """Return everything that `add` changes, for a `Savepoint`."""
+        totals = self.running_totals
+        parts: list[object] = [self, totals, totals.history, totals.origins, self._trials.starts]
+        for by_key in (totals.units, self._parts, self._warmup_parts):
+            parts += by_key, *by_key.values()
+        for times in self.distributions():
+            parts += times, times.pending
+        for bucket in totals.history[-1:]:
+            parts += bucket, bucket.parts, bucket.readings
+        if totals.loader:
+            parts += totals.loader, self._loader_parts
+        return parts
+
     def _add_completed(self, steps: StepColumns) -> None:
         totals = self.running_totals
         totals.completed_ns = (totals.completed_ns or 0) + sum(steps.time_ns)
@@ -83,10 +104,8 @@ class LoopAccumulator:
             return self._add_warmup_times(steps)
         self._add_times(steps)
         self._add_to_history(steps)
-        self._slowest.offer(steps)
         if steps.sampled:
             self._steady_sampled += len(steps.ids)
-            self._reservoir.offer(steps)
         if batches := [batch for work in steps.work for batch in work.batches]:
             self._add_batches(steps, batches)
 
@@ -121,7 +140,7 @@ class LoopAccumulator:
         for node, times in steps.parts.items():
             path = node.path[len(steps.node.path) :]
             part = self._warmup_parts.setdefault(path, PartTotals(path, node.category))
-            part.times.extend(times[:])
+            part.times.pending += times
 
     def _add_times(self, steps: StepColumns) -> None:
         """Add steady steps to the distributions of the step, the data wait and each section."""
@@ -197,7 +216,8 @@ class LoopAccumulator:
 
     def distributions(self) -> list[Distribution]:
         totals = self.running_totals
-        return [totals.step, totals.data, totals.other, *(p.times for p in self._parts.values())]
+        parts = [*self._parts.values(), *self._warmup_parts.values()]
+        return [totals.step, totals.data, totals.other, *[part.times for part in parts]]
 
     def _bucket(self, number: int) -> HistoryBucket:
         """Return the history bucket for the next step. A full history is merged in pairs."""
@@ -205,7 +225,8 @@ class LoopAccumulator:
         if history and history[-1].steps < self._bucket_steps:
             return history[-1]
         if len(history) >= MAX_BUCKETS:
-            history[:] = map(_merged_buckets, history[::2], history[1::2])
+            history = list(map(_merged_buckets, history[::2], history[1::2]))
+            self.running_totals.history = history
             self._bucket_steps *= 2
         history.append(HistoryBucket(number))
         return history[-1]

@@ -23,9 +23,14 @@ _MAX_SECTIONS = 48
 
 @dataclass
 class ExportReceipt:
-    """Holds the id of a step's trace. The exporter clears it if the sampler drops the trace."""
+    """Tells what became of a step's trace. It is filled in after the step has been counted."""
 
-    trace_id: str | None = None
+    trace_id: str | None = None  # set when the trace is queued for export
+    is_dropped: bool = False  # set later, if OpenTelemetry's sampler drops the trace
+
+    @property
+    def exported_id(self) -> str | None:
+        return None if self.is_dropped else self.trace_id
 
 
 Receipts = Callable[[StepColumns, int], ExportReceipt]
@@ -91,7 +96,7 @@ class SlowestSteps:
         """Return copies of the kept steps, slowest first."""
         kept = [(each.step, each.receipt) for each in itertools.chain(*self._slowest.values())]
         kept += [(step, receipt) for _, _, step, receipt in self._slow]
-        steps = [dataclasses.replace(step, trace_id=receipt.trace_id) for step, receipt in kept]
+        steps = [dataclasses.replace(step, trace_id=receipt.exported_id) for step, receipt in kept]
         return sorted(steps, key=lambda step: (-step.time_ns, step.number))
 
 

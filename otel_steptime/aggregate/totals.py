@@ -21,7 +21,7 @@ Milestone = tuple[int, int, int, int]  # the next number, and the time in steps,
 SampledStep = tuple[int, ...]  # its ordinal, number and work, then its time in each `Use`
 
 
-@dataclass(slots=True)
+@dataclass
 class SectionTotals:
     """The calls of one path in one category."""
 
@@ -38,7 +38,7 @@ class SectionTotals:
     estimated_ns: int = 0  # of its calls in unsampled steps
 
 
-@dataclass(slots=True)
+@dataclass
 class PartTotals:
     """A section's time in each steady step that had it."""
 
@@ -49,7 +49,7 @@ class PartTotals:
     starved_ns: int = 0  # as a row's
 
 
-@dataclass(slots=True)
+@dataclass
 class UnitTotals:
     work: float = 0
     unknown_ns: int = 0  # the time of steps whose amount is unknown
@@ -61,7 +61,7 @@ class UnitTotals:
     steady_squares: float = 0
 
 
-@dataclass(slots=True)
+@dataclass
 class HistoryBucket:
     """Consecutive steady steps: one point of a loop's history."""
 
@@ -101,7 +101,7 @@ class SlowStep:
     source: str | None = None
 
 
-@dataclass(slots=True)
+@dataclass
 class LoaderTotals:
     """The batches of a loop's steady steps."""
 
@@ -132,7 +132,7 @@ class TrialTotals:
     steady_work: dict[str, float]
 
 
-@dataclass(slots=True)
+@dataclass
 class LoopTotals:
     name: str
     path: Path
@@ -328,7 +328,7 @@ class Environment:
     switches: dict[str, str]
 
 
-@dataclass(slots=True)
+@dataclass
 class CompileTotals:
     graphs: int = 0
     operators: int = 0

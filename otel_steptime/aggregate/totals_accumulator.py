@@ -14,6 +14,7 @@ from otel_steptime.aggregate.distribution import Distribution
 from otel_steptime.aggregate.goodput_accumulator import GoodputAccumulator
 from otel_steptime.aggregate.loop_accumulator import LoopAccumulator
 from otel_steptime.aggregate.path_tree import PathNode
+from otel_steptime.aggregate.savepoint import Savepoint
 from otel_steptime.aggregate.slowest_steps import Receipts, stated_receipt
 from otel_steptime.aggregate.totals import CompileTotals, FastestChoice, SectionTotals, Totals
 from otel_steptime.record.readings import PEAK_MEMORY
@@ -47,13 +48,31 @@ class TotalsAccumulator:
         self._peak_bytes = 0
 
     def on_batch(self, batch: SpanBatch) -> None:
-        for calls in batch.calls:
-            self._add_calls(calls)
-        for section in batch.sections:
-            self._add_section(section)
+        """Add the whole batch, or none of it if a signal handler raises meanwhile."""
+        with Savepoint(self._parts_changed_by(batch)):
+            for calls in batch.calls:
+                self._add_calls(calls)
+            for section in batch.sections:
+                self._add_section(section)
+            for steps in batch.steps:
+                self._add_steps(steps)
         for steps in batch.steps:
-            self._add_steps(steps)
+            self.loops[steps.loop].keep_examples(steps)
         self._settle_some()
+
+    def _parts_changed_by(self, batch: SpanBatch) -> list[object]:
+        parts = [self, self.loops, self._fallbacks, self._compiles, *self.goodput.mutable_parts()]
+        nodes = {calls.node for calls in batch.calls}
+        for section in batch.sections:
+            nodes.add(section.node)
+            if section.overlap_ns:
+                nodes.add(section.node.parent or section.node)
+        for node in nodes:
+            row = self._row(node)
+            parts += row, row.times.pending
+        for name in self.loops.keys() & {steps.loop for steps in batch.steps}:
+            parts += self.loops[name].mutable_parts()
+        return parts
 
     def _add_calls(self, calls: SectionCalls) -> None:
         row = self._row(calls.node)

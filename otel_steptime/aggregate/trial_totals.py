@@ -13,15 +13,15 @@ class TrialAccumulator:
     """Remembers the loop's totals at the start of each trial. A trial's are the difference."""
 
     def __init__(self, first_step: int) -> None:
-        self._starts = [TrialTotals(first_step, 0, 0, 0, {})]
+        self.starts = [TrialTotals(first_step, 0, 0, 0, {})]
 
     def begin(self, first_step: int, loop: LoopTotals) -> None:
-        if loop.steps and len(self._starts) < _MAX_TRIALS:
-            self._starts.append(_so_far(first_step, loop))
+        if loop.steps and len(self.starts) < _MAX_TRIALS:
+            self.starts.append(_so_far(first_step, loop))
 
     def trials(self, loop: LoopTotals) -> list[TrialTotals]:
         """Return each trial's totals, or an empty list if there was only one trial."""
-        if len(self._starts) == 1:
+        if len(self.starts) == 1:
             return []
         return [
             TrialTotals(
@@ -31,7 +31,7 @@ class TrialAccumulator:
                 end.steady_ns - start.steady_ns,
                 {unit: n - start.steady_work.get(unit, 0) for unit, n in end.steady_work.items()},
             )
-            for start, end in itertools.pairwise([*self._starts, _so_far(0, loop)])
+            for start, end in itertools.pairwise([*self.starts, _so_far(0, loop)])
         ]
 
 

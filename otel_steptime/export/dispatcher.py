@@ -49,15 +49,13 @@ class TraceDispatcher:
         # refer to it, and must then be sent. Sent traces are kept for sections that end late.
         self._promised: dict[Hashable, int] = {}
         self._sent: dict[Hashable, int] = {}
-        self._receipts: dict[StepId, ExportReceipt] = {}
+        self._receipts: dict[StepId, ExportReceipt] = {}  # For the current batch's steps.
 
     def add_queue(self, export_queue: ExportQueue) -> None:
         # The list is replaced, because another thread may be iterating over it.
         self.export_queues = [*self.export_queues, export_queue]
 
     def on_batch(self, batch: SpanBatch) -> None:
-        if len(self._receipts) > 256:  # The summary has long since asked for these.
-            self._receipts = {}
         for steps in batch.steps:
             made = [each for work in steps.work for each in work.batches if each.worker is not None]
             self._summed_spans += sum(map(summed_spans.count, made))
@@ -66,6 +64,7 @@ class TraceDispatcher:
         if self.export_queues:
             for trace in batch.traces:
                 self._dispatch_section(trace)
+        self._receipts.clear()
         self.send_lent()
 
     def send_lent(self, *, everything: bool = False) -> None:
@@ -73,7 +72,7 @@ class TraceDispatcher:
         for pending_trace in self._lent.overdue(self._clock(), everything=everything):
             for export_queue in self.export_queues:
                 if export_queue.destination.is_beside_the_jobs_spans():
-                    export_queue.put(pending_trace)
+                    export_queue.offer(pending_trace, is_promised=True)
 
     def _dispatch_steps(self, steps: StepColumns) -> None:
         """Send the routine and promised steps, and the unusual ones that the sampler affords."""
@@ -110,12 +109,12 @@ class TraceDispatcher:
             more = summed_spans.laid_out(trace.root, extras, tops_overlap=True)
             trace = trace._replace(inside=[*trace.inside, *more])
             self._summed_spans += len(more)
-        receipt = ExportReceipt(f"{trace_id:032x}")
+        receipt = self.receipt(steps, at)
         pending_trace = self._pending_trace(trace, trace_id)._replace(
             step_attributes=_step_attributes(steps, at), receipt=receipt, worker_spans=worker_spans
         )
         if self._enqueue(pending_trace):
-            self._receipts[key] = receipt
+            receipt.trace_id = f"{trace_id:032x}"
             _remember(self._sent, key, trace_id)
 
     def _dispatch_section(self, trace: Trace) -> None:
@@ -183,18 +182,21 @@ class TraceDispatcher:
     def _enqueue(self, pending_trace: PendingTrace) -> bool:
         """Offer the trace to every export queue, and return whether any of them had room."""
         is_promised = self._lent.settle(pending_trace)
+        try:
+            return self._offer_to_all(pending_trace, is_promised)
+        except BaseException:  # A signal handler has raised, perhaps between two destinations.
+            self._offer_to_all(pending_trace, is_promised)
+            raise
+
+    def _offer_to_all(self, pending_trace: PendingTrace, is_promised: bool) -> bool:
         is_queued = False
         for export_queue in self.export_queues:
-            if is_promised or export_queue.has_room(pending_trace):
-                export_queue.put(pending_trace)
-                is_queued = True
-            else:
-                export_queue.refuse(pending_trace)
+            is_queued |= export_queue.offer(pending_trace, is_promised=is_promised)
         return is_queued
 
     def receipt(self, steps: StepColumns, at: int) -> ExportReceipt:
-        """Return the receipt that holds a step's trace id, or an empty one if it was not sent."""
-        return self._receipts.get(steps.ids[at]) or ExportReceipt()
+        """Return a receipt that gets the step's trace id if the next `on_batch` exports it."""
+        return self._receipts.setdefault(steps.ids[at], ExportReceipt())
 
     def span_context(self, record: SpanRecord, root: SpanRecord) -> SpanContext:
         """Return the parent that a running section gives to the job's own spans.

@@ -55,12 +55,13 @@ class ExportQueue:
         self._queued = self._refused = 0
         self._taken = self._sent = self._failed = self._unsampled = 0
         self._batch: _TraceBatch | None = None  # The batch that is being sent.
+        self._last_offered: PendingTrace | None = None
         if destination.is_local:
             self._task = Task(self._work, batching.delay_s, blocks=True)
         else:
             self._task = Task(self._work, batching.delay_s, scheduler=Scheduler())
 
-    def has_room(self, pending_trace: PendingTrace) -> bool:
+    def _has_room(self, pending_trace: PendingTrace) -> bool:
         """Return whether the trace fits. Failures get extra room, as one may be the job's last."""
         room = self._batching.queue_spans * (1.25 if pending_trace.trace.always_export else 1)
         return not self._queue or self._queued - self._taken + pending_trace.size <= room
@@ -69,19 +70,26 @@ class ExportQueue:
     def is_crowded(self) -> bool:
         return self._queued - self._taken > self._batching.queue_spans / 2
 
-    def put(self, pending_trace: PendingTrace) -> None:
-        if pending_trace.in_counts:
-            self._queued += pending_trace.size
+    def offer(self, pending_trace: PendingTrace, *, is_promised: bool) -> bool:
+        """Queue the trace, or count its spans as dropped. Return whether this call queued it.
+
+        A promised trace is queued even if it does not fit. Repeating an offer does nothing.
+        """
+        if pending_trace is self._last_offered:
+            return False
+        size = pending_trace.size if pending_trace.in_counts else 0
+        is_accepted = is_promised or self._has_room(pending_trace)
+        self._last_offered = pending_trace
+        if not is_accepted:
+            self._refused += size
+            return False
+        self._queued += size
         self._queue.append(pending_trace)
         waiting = self._queued - self._taken
         self._task.is_behind = waiting > self._batching.queue_spans / 4
         if waiting >= self._batching.batch_spans or not pending_trace.in_counts:
             self._task.wake()
-
-    def refuse(self, pending_trace: PendingTrace) -> None:
-        """Count the spans of a trace that did not fit as dropped."""
-        if pending_trace.in_counts:
-            self._refused += pending_trace.size
+        return True
 
     def _work(self) -> None:
         """Send the traces that are queued now, unless a retry has to wait.

@@ -116,7 +116,7 @@ class SpanMaker:
             start_time=section.start_ns + self._epoch_ns,
         )
         if section is trace.root and pending_trace.receipt and not span.is_recording():
-            pending_trace.receipt.trace_id = None  # the sampler has dropped it
+            pending_trace.receipt.is_dropped = True
         for event in extras.events:
             span.add_event(*event)
         if extras.status is not None:

@@ -10,6 +10,7 @@ from otel_steptime._util.masking import printable
 from otel_steptime._util.units import clock_time, duration, rate
 from otel_steptime.aggregate.batch import SpanBatch, StepColumns
 from otel_steptime.aggregate.monitor import Monitor, RunContext
+from otel_steptime.aggregate.savepoint import Savepoint
 
 
 class StepInfo(dict[str, float]):
@@ -45,6 +46,10 @@ class Window:
         self.last_number: int | None = None  # where the loop will end, if that is known
 
     def add(self, steps: StepColumns) -> None:
+        with Savepoint([self, self._work, self._unknown_ns]):
+            self._add(steps)
+
+    def _add(self, steps: StepColumns) -> None:
         time_ns = sum(steps.time_ns)
         self.steps += len(steps.ids)
         self._time_ns += time_ns

@@ -96,7 +96,8 @@ class SummaryProcessor(SpanProcessor):
             batch = self._aggregator.add(records)
             if not (batch.calls or batch.sections):
                 return
-            for consume in (self._owner.export, self.accumulator.on_batch):
+            # Count first, so that an interruption cannot leave an exported step uncounted.
+            for consume in (self.accumulator.on_batch, self._owner.export):
                 with _RECORDS:
                     consume(batch)
         for monitor in self._owner.monitors:

@@ -12,12 +12,16 @@ import weakref
 import pytest
 import torch
 from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from torch.utils.data import DataLoader
 
 import otel_steptime as st
 from otel_steptime import testing
-from otel_steptime.aggregate import totals_accumulator
+from otel_steptime.aggregate import loop_accumulator, totals_accumulator
 from otel_steptime.record.active import active
+from otel_steptime.report.summary import summarize
 from tests.support import loop, python, rows, spend
 
 raise_later = functools.partial(ctypes.pythonapi.PyErr_SetInterruptEx, int(signal.SIGUSR1))
@@ -190,6 +194,78 @@ def test_work_that_is_done_once_or_rarely_may_be_interrupted_too(monkeypatch):
                     stack.close()
                 assert 3 <= forward["count"] <= 6 and 3 <= steps <= 6
                 assert (forward["total_s"], forward["p50_s"]) == (forward["count"], 1)
+
+    assert at_every_point(job) > 300
+
+
+@pytest.mark.parametrize("steps_before", [1, 4], ids=["in the warm-up", "later"])
+def test_an_interrupted_batch_is_counted_whole_or_not_at_all(monkeypatch, steps_before):
+    # Make even this short job sort its durations into buckets, and merge its history.
+    monkeypatch.setattr(totals_accumulator, "_SETTLE_EVERY", 4)
+    monkeypatch.setattr(totals_accumulator, "_WORTH_SETTLING", 1)
+    monkeypatch.setattr(loop_accumulator, "MAX_BUCKETS", 4)
+    outcomes = []
+
+    def train(clock, steps):
+        for _ in st.steps(DataLoader(range(steps)), tokens=5):
+            spend(clock, "forward", 1)
+            spend(clock, "backward", 3)
+            spend(clock, "checkpoint", 2, pause=True)
+
+    def figures():
+        totals = active.recorder.owner.processor.totals(0, 0)
+        for each in totals.loops:
+            each.slowest, each.sample = [], []  # these are examples, and add up to nothing
+        summary = summarize(totals).to_dict()
+        rows = [(row["path"], row["count"], row["total_s"]) for row in summary["sections"]]
+        return [row for row in rows if row[1]], summary["loops"]
+
+    def job():
+        with contextlib.ExitStack() as stack:
+            with uninterrupted():
+                run = stack.enter_context(testing.capture(warmup_steps=2, exporter=None))
+                monkeypatch.setattr(active.recorder, "between_steps", lambda *_: None)
+                train(run.clock, steps_before)
+                st.step_info()
+                before = figures()
+                train(run.clock, 4)
+            try:
+                active.recorder.owner.aggregate()
+            finally:
+                with uninterrupted():
+                    info = st.step_info() if active.recorder.owner.reader.lost_records else {}
+                    outcomes.append((before, figures(), info.get("tokens_per_s", 1.25)))
+                    stack.close()
+
+    assert at_every_point(job) > 300
+    none, whole, _ = outcomes[-1]
+    assert whole[1]["train"]["steps"] == steps_before + 4
+    assert all(after in (none, whole) and rate == 1.25 for _, after, rate in outcomes)
+
+
+def test_an_interrupted_aggregation_exports_only_what_it_has_counted(monkeypatch):
+    def job():
+        with contextlib.ExitStack() as stack:
+            with uninterrupted():
+                provider, second = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+                provider.add_span_processor(SimpleSpanProcessor(second))
+                run = stack.enter_context(testing.capture(tracer_provider=provider))
+                monkeypatch.setattr(active.recorder, "between_steps", lambda *_: None)
+                for _ in st.steps(range(3)):
+                    spend(run.clock, "forward", 1)
+            try:
+                active.recorder.owner.aggregate()
+            finally:
+                with uninterrupted():
+                    stack.close()
+                summary = run.summary().to_dict()
+                counted = sum(row["count"] for row in summary["sections"])
+                export = summary["export"]
+                assert export["sent"] + export["not_traced"] == counted
+                assert export["sent"] == len(run.spans) == len(second.get_finished_spans())
+                traces = {f"{span.context.trace_id:032x}" for span in run.spans}
+                for each in summary["loops"].values():
+                    assert {step["trace_id"] for step in each["slowest"]} <= {None, *traces}
 
     assert at_every_point(job) > 300
 

@@ -1,0 +1,42 @@
+"""Undoes a half-finished update of the totals.
+
+A signal handler may raise between any two of our lines. Totals that had a batch's tokens but not
+its time would then show a wrong throughput.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class Savepoint:
+    """Puts `parts` back as they were if its `with` block raises.
+
+    A part is a dict, an object without `__slots__`, or a list that the block only appends to. What
+    a part holds is not saved, unless that is one of the parts too.
+    """
+
+    def __init__(self, parts: Iterable[object]) -> None:
+        self._lengths: list[tuple[list[Any], int]] = []
+        self._copies: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
+        for part in parts:
+            match part:
+                case list():
+                    self._lengths.append((part, len(part)))
+                case dict():
+                    self._copies.append((part, dict(part)))
+                case _:
+                    self._copies.append((part.__dict__, dict(part.__dict__)))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        for values, length in self._lengths:
+            del values[length:]
+        for values_by_key, saved in self._copies:
+            values_by_key.clear()
+            values_by_key.update(saved)
