@@ -21,13 +21,11 @@ class Savepoint:
         self._lengths: list[tuple[list[Any], int]] = []
         self._copies: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
         for part in parts:
-            match part:
-                case list():
-                    self._lengths.append((part, len(part)))
-                case dict():
-                    self._copies.append((part, dict(part)))
-                case _:
-                    self._copies.append((part.__dict__, dict(part.__dict__)))
+            if isinstance(part, list):
+                self._lengths.append((part, len(part)))
+            else:
+                values_by_key = part if isinstance(part, dict) else part.__dict__
+                self._copies.append((values_by_key, dict.copy(values_by_key)))
 
     def __enter__(self) -> None:
         pass
