@@ -37,13 +37,17 @@ class FolderWriter:
         self._task.wake()
 
     def flush(self, patience_s: float) -> bool:
-        """Wait for all writes. Returns False, with a warning, once one has taken `patience_s`."""
+        """Wait for all writes. Returns False, with a warning, if they stall for `patience_s`."""
+        running_at = time.monotonic()  # when our task was last seen at work
         with self._changed:
             while self._busy:
-                if time.monotonic() - self._writing_since > patience_s:
-                    problem = "the run folder's disk does not answer: its files may be out of date."
-                    warn(problem, key=_WHAT)
-                    return False
+                now = time.monotonic()
+                if self._task.began_at is not None:
+                    running_at = now
+                if now - self._writing_since > patience_s:
+                    return _give_up("the run folder's disk does not answer")
+                if now - running_at > patience_s:
+                    return _give_up("our background thread is stuck, and cannot save the run")
                 self._changed.wait(0.05)
         return True
 
@@ -59,3 +63,8 @@ class FolderWriter:
                 self._busy = bool(self._next)
                 self._writing_since = math.inf
                 self._changed.notify_all()
+
+
+def _give_up(problem: str) -> bool:
+    warn(f"{problem}: its files may be out of date.", key=_WHAT)
+    return False

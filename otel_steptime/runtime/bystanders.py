@@ -24,6 +24,8 @@ _PASSIVE_CHILDREN = (
     *(b"pt_data_worker", b"torch_shm_manager", b"compile_worker", b"wandb-core"),
     *(b"multiprocessing.resource_tracker", b"multiprocessing.forkserver"),
 )
+# The ids of the passive children at the latest check, which need not be looked up again.
+_known_passive: set[str] = set()
 
 
 def job_is_alone() -> bool:
@@ -34,7 +36,12 @@ def job_is_alone() -> bool:
         return False
     with ignoring(OSError):
         children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-        return all(map(_is_passive_child, children))
+        _known_passive.intersection_update(children)
+        for child in set(children) - _known_passive:
+            if not _is_passive_child(child):
+                return False
+            _known_passive.add(child)
+        return True
     return False
 
 

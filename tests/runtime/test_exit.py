@@ -217,6 +217,21 @@ def test_a_disk_that_hangs_holds_up_neither_the_summary_nor_the_exit(tmp_path):
     assert "Sections" in err and err.count("disk does not answer") == 1
 
 
+def test_a_stuck_background_thread_holds_up_neither_the_summary_nor_the_exit(tmp_path):
+    code = """if True:
+        import sys, threading, time, otel_steptime as st
+        from otel_steptime._util.tasks import Task
+        st.setup(run_dir=sys.argv[1])
+        stuck = threading.Event()
+        Task(lambda: (stuck.set(), time.sleep(1000))).wake()
+        with st.section("a"):
+            stuck.wait()
+            sys.exit(3)
+    """
+    _, err = python("-c", code, tmp_path, status=3)
+    assert "Sections" in err and err.count("background thread is stuck") == 1
+
+
 @pytest.mark.parametrize("close", ["sys.stderr.close()", "os.close(2)", "sys.stderr = None"])
 def test_a_closed_stderr_changes_nothing(close):
     code = f"""if True:
