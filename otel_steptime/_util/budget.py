@@ -54,6 +54,13 @@ class Allowance:
         self._refill()
         return max(0.0, -self._balance_s / self._share)
 
+    def even_gap_s(self, cost_s: float, times: int) -> float:
+        """Return the shortest even gap at which a full allowance can pay `cost_s` that often.
+
+        Hurrying the first of them would not bring the last one any sooner.
+        """
+        return max(0.0, cost_s - self._max_balance_s / (times - 1)) / self._share
+
     def _refill(self) -> None:
         now = time.monotonic()
         earned_s = (now - self._updated_at) * self._share

@@ -22,8 +22,8 @@ from otel_steptime.report.rules import TIP
 from otel_steptime.report.user_terms import hint
 
 URGENT_S = 86_400
-_PARTS, _LEAST_POINTS, _LEAST_STEPS = 5, 10, 20
-_PARTS_FOR_RATE = _LEAST_POINTS
+_PARTS, LEAST_POINTS, _LEAST_STEPS = 5, 10, 20
+_PARTS_FOR_RATE = LEAST_POINTS
 _LEAST_BYTES, _WORTH_A_TIP_BYTES = 32 << 20, 256 << 20
 _LONG_ENOUGH_S = 30
 _STEADY = 0.35  # each part's rise, as a share of the mean one. A warm-up's or a cache's dies down
@@ -167,7 +167,7 @@ def growths(memory: MemoryTotals) -> Iterator[Growth]:
 
 def _steady_rise(points: list[MemoryReading], key: str) -> _Rise | None:
     """Find a rise in the low points of the parts of the run, which a sawtooth leaves alone."""
-    if len(points) < _LEAST_POINTS or points[-1].step - points[0].step < _LEAST_STEPS:
+    if len(points) < LEAST_POINTS or points[-1].step - points[0].step < _LEAST_STEPS:
         return None
     levels = list(map(attrgetter(key), points))
     if max(levels) - min(levels) < _LEAST_BYTES:
@@ -175,7 +175,7 @@ def _steady_rise(points: list[MemoryReading], key: str) -> _Rise | None:
     later = points[len(points) // 2 :]  # a leak may follow a warm-up, or begin late
     for recent in (points, later):
         lows = _low_points(recent, key, _PARTS)
-        if len(recent) < _LEAST_POINTS or any(
+        if len(recent) < LEAST_POINTS or any(
             a.step >= b.step or a.at_s >= b.at_s for a, b in itertools.pairwise(lows)
         ):
             continue

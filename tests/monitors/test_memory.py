@@ -15,9 +15,7 @@ from collections import deque
 import pytest
 import torch
 from pytest import approx
-from torch.utils.data import DataLoader
 
-import otel_steptime as st
 from otel_steptime._util import cgroup
 from otel_steptime.aggregate.totals import GrowingVariable, MemoryReading, MemoryTotals, Totals
 from otel_steptime.cli.main import main
@@ -26,7 +24,7 @@ from otel_steptime.monitors.memory import MemoryMonitor
 from otel_steptime.report.rule_memory_growth import growths, message_of
 from otel_steptime.report.summary import summarize
 from otel_steptime.runtime.run import current_engine
-from tests.support import eventually, findings, finish, launch, script
+from tests.support import eventually, finish, launch, python, script
 
 MIB = 2**20
 
@@ -188,24 +186,52 @@ def test_a_job_that_leaks_is_warned_once_and_its_report_says_that_it_was_killed(
     assert "`outputs` has grown by one item of 2.0 MiB per step" in text
 
 
-class Caching(torch.utils.data.Dataset):
-    def __init__(self):
-        self.kept = []
-
-    def __len__(self):
-        return 100
-
-    def __getitem__(self, index):
-        self.kept.append(torch.ones(2**18))
-        return index
-
-
-def test_workers_that_grow(start):
-    start(clock=None, exporter=None)
-    for _ in st.steps(DataLoader(Caching(), num_workers=1)):
-        time.sleep(0.045)
-    (finding,) = findings("memory_growth")
+@pytest.mark.jobs
+def test_workers_that_grow():
+    # It has a process of its own, since pytest's may have grown too large to be read often.
+    code = """if True:
+        import json, time, torch, otel_steptime as st
+        class Caching(torch.utils.data.Dataset):
+            kept = []
+            def __len__(self):
+                return 100
+            def __getitem__(self, index):
+                self.kept.append(torch.ones(2**18))
+                return index
+        st.setup(print_summary=False, warmup_steps=0)
+        for _ in st.steps(torch.utils.data.DataLoader(Caching(), num_workers=1)):
+            time.sleep(0.045)
+        print(json.dumps(st.summary().to_dict()["findings"]))
+    """
+    found = json.loads(python("-c", code)[0])
+    (finding,) = [each for each in found if each["id"] == "memory_growth"]
     assert (finding["where"], finding["bytes_per_step"]) == ("workers", approx(MIB, 0.2))
+
+
+@pytest.mark.parametrize(
+    ("costs_s", "read_at"),
+    [
+        ([0.016] * 10, range(10)),
+        ([0.05, 0.004, 0.05] + [0.004] * 7, range(10)),
+        ([0.03] * 10, [0, 1, *range(28, 191, 27), 240]),
+    ],
+    ids=["just affordable", "slow by chance", "costly"],
+)
+def test_costly_readings_of_workers_are_spread_out(monkeypatch, costs_s, read_at):
+    taken, age_s = [], 0
+    settings = types.SimpleNamespace(max_overhead=0.01)
+    recorder = types.SimpleNamespace(clock=lambda: 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: age_s)
+        patch.setattr(time, "thread_time", lambda: sum(costs_s[: len(taken)]))
+        patch.setattr(memory_usage, "workers_bytes", lambda _: taken.append(age_s) or (1, 1))
+        monitor = MemoryMonitor(types.SimpleNamespace(settings=settings, recorder=recorder))
+        monitor._workers = {0: 123}
+        while len(taken) < 10:
+            monitor._read_workers(age_s)
+            age_s += 1
+    monitor.stop()
+    assert taken == approx(list(read_at), abs=1)
 
 
 @pytest.mark.parametrize(("reserves", "advice"), [(0, "they copy"), (MIB, "cache in the dataset")])
