@@ -78,13 +78,23 @@ class LoopAccumulator:
             if steps.sampled:
                 self._reservoir.offer(steps)
 
-    def mutable_parts(self) -> list[object]:
-        """Return everything that `add` changes, for a `Savepoint`."""
+    def mutable_parts(self, columns: list[StepColumns]) -> list[object]:
+        """Return the parts of the totals that adding these steps changes, for a `Savepoint`."""
         totals = self.running_totals
+        paths = {
+            node.path[len(steps.node.path) :]
+            for steps in columns
+            for node in (*steps.parts, *steps.device_ns)
+        }
+        sections = [
+            by_path[path]
+            for by_path in (self._parts, self._warmup_parts)
+            for path in paths
+            if path in by_path
+        ]
         parts: list[object] = [self, totals, totals.history, totals.origins, self._trials.starts]
-        for by_key in (totals.units, self._parts, self._warmup_parts):
-            parts += by_key, *by_key.values()
-        for times in self.distributions():
+        parts += totals.units, *totals.units.values(), self._parts, self._warmup_parts, *sections
+        for times in (totals.step, totals.data, totals.other, *[part.times for part in sections]):
             parts += times, times.pending
         for bucket in totals.history[-1:]:
             parts += bucket, bucket.parts, bucket.readings

@@ -67,11 +67,15 @@ class RecordReader:
 
     def flush(self) -> None:
         """Aggregate what is ready, without waiting for the device or another thread's flush."""
-        if self._lock.acquire(blocking=False):
-            try:
+        try:  # it covers `acquire`, since a signal handler may raise as soon as that returns
+            if self._lock.acquire(blocking=False):
                 self._read()
-            finally:
+        finally:
+            try:
                 self._lock.release()
+            except RuntimeError:
+                pass  # another thread has the lock
+            else:
                 self._run_deferred()
 
     @contextmanager

@@ -31,10 +31,18 @@ class Savepoint:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
-            return
+        if error is not None:
+            self.roll_back()
+        self._lengths, self._copies = [], []
+
+    def roll_back(self) -> None:
+        """Put the parts back, the first one last. After a finished `with` block it does nothing.
+
+        So it can be called again where a second signal may have interrupted the block's exit.
+        """
         for values, length in self._lengths:
             del values[length:]
-        for values_by_key, saved in self._copies:
-            values_by_key.clear()
-            values_by_key.update(saved)
+        for values_by_key, saved in reversed(self._copies):
+            for added in values_by_key.keys() - saved.keys():
+                del values_by_key[added]
+            dict.update(values_by_key, saved)  # a Counter's own method would add

@@ -36,6 +36,7 @@ class TotalsAccumulator:
         self.loops: dict[str, LoopAccumulator] = {}
         self.calls = 0
         self.goodput = GoodputAccumulator()
+        self.savepoint = Savepoint([])  # that of the latest batch
         self._warmup_steps = warmup_steps
         self._receipts = receipts  # tells which steps were exported
         self._settle_at = _SETTLE_EVERY
@@ -49,7 +50,8 @@ class TotalsAccumulator:
 
     def on_batch(self, batch: SpanBatch) -> None:
         """Add the whole batch, or none of it if a signal handler raises meanwhile."""
-        with Savepoint(self._parts_changed_by(batch)):
+        self.savepoint = Savepoint(self._parts_changed_by(batch))
+        with self.savepoint:
             for calls in batch.calls:
                 self._add_calls(calls)
             for section in batch.sections:
@@ -71,7 +73,7 @@ class TotalsAccumulator:
             row = self._row(node)
             parts += row, row.times.pending
         for name in self.loops.keys() & {steps.loop for steps in batch.steps}:
-            parts += self.loops[name].mutable_parts()
+            parts += self.loops[name].mutable_parts([x for x in batch.steps if x.loop == name])
         return parts
 
     def _add_calls(self, calls: SectionCalls) -> None:

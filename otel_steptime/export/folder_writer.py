@@ -37,7 +37,10 @@ class FolderWriter:
         self._task.wake()
 
     def flush(self, patience_s: float) -> bool:
-        """Wait for all writes. Returns False, with a warning, if they stall for `patience_s`."""
+        """Wait for all writes.
+
+        Returns False, with a warning, if one waits `patience_s` for the disk or for our thread.
+        """
         running_at = time.monotonic()  # when our task was last seen at work
         with self._changed:
             while self._busy:

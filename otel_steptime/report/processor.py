@@ -93,6 +93,7 @@ class SummaryProcessor(SpanProcessor):
         """Count a batch of the owner's ended records, and pass it to its exporters and monitors."""
         assert self._owner is not None
         with self._lock:
+            self.accumulator.savepoint.roll_back()  # if two signals came at once in the last batch
             batch = self._aggregator.add(records)
             if not (batch.calls or batch.sections):
                 return

@@ -204,7 +204,7 @@ def test_workers_that_grow():
         print(json.dumps(st.summary().to_dict()["findings"]))
     """
     found = json.loads(python("-c", code)[0])
-    (finding,) = [each for each in found if each["id"] == "memory_growth"]
+    (finding,) = [each for each in found if each["kind"] == "memory_growth"]
     assert (finding["where"], finding["bytes_per_step"]) == ("workers", approx(MIB, 0.2))
 
 

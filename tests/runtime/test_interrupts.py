@@ -233,6 +233,7 @@ def test_an_interrupted_batch_is_counted_whole_or_not_at_all(monkeypatch, steps_
                 active.recorder.owner.aggregate()
             finally:
                 with uninterrupted():
+                    assert not active.recorder.owner.reader._lock._is_owned()
                     info = st.step_info() if active.recorder.owner.reader.lost_records else {}
                     outcomes.append((before, figures(), info.get("tokens_per_s", 1.25)))
                     stack.close()
@@ -241,6 +242,40 @@ def test_an_interrupted_batch_is_counted_whole_or_not_at_all(monkeypatch, steps_
     none, whole, _ = outcomes[-1]
     assert whole[1]["train"]["steps"] == steps_before + 4
     assert all(after in (none, whole) and rate == 1.25 for _, after, rate in outcomes)
+
+
+def test_a_second_signal_may_interrupt_the_roll_back(monkeypatch):
+    def train(clock, steps):
+        for _ in st.steps(range(steps), tokens=5):
+            spend(clock, "forward", 1)
+
+    def first_signal(*_):
+        sys.setprofile(second_signal.pop())
+        raise KeyboardInterrupt
+
+    def job():
+        with contextlib.ExitStack() as stack:
+            second_signal.append(sys.getprofile())
+            with uninterrupted():
+                run = stack.enter_context(testing.capture(exporter=None))
+                monkeypatch.setattr(active.recorder, "between_steps", lambda *_: None)
+                train(run.clock, 2)
+                before = rows(), loop()
+                train(run.clock, 3)
+                patch = stack.enter_context(monkeypatch.context())
+                patch.setattr(loop_accumulator.LoopAccumulator, "_add_times", first_signal)
+            try:
+                sys.setprofile(None)
+                with contextlib.suppress(KeyboardInterrupt):
+                    active.recorder.owner.aggregate()
+            finally:
+                with uninterrupted():
+                    assert loop() == before[1]
+                    assert rows()["train/forward"]["count"] == before[0]["train/forward"]["count"]
+                    stack.close()
+
+    second_signal = []
+    assert at_every_point(job) > 30
 
 
 def test_an_interrupted_aggregation_exports_only_what_it_has_counted(monkeypatch):
