@@ -108,7 +108,7 @@ class SampleCounter:
                 self._rules.append(None if sizes else NO_SIZE)
             return _sum_of(sizes)
         size = self._match_batches_to_inputs(
-            batches, learnt, more_follows=pieces[-1].next.cause is CutCause.COMPUTE
+            batches, len(fetched), learnt, more_follows=pieces[-1].next.cause is CutCause.COMPUTE
         )
         is_plain = all(piece.backwards for piece in pieces if piece.batch) and batches == fetched
         as_fetched = is_plain and size == _sum_of([batch[:2] for batch in batches])
@@ -116,14 +116,19 @@ class SampleCounter:
         return size
 
     def _match_batches_to_inputs(
-        self, batches: list[_FetchedBatch], learnt: list[BackwardPass], more_follows: bool
+        self,
+        batches: list[_FetchedBatch],
+        fetches: int,
+        learnt: list[BackwardPass],
+        more_follows: bool,
     ) -> SampleCount:
         """Work out which fetched batches the model's inputs account for, and return their samples.
 
         Usually it is all of them. The other cases are tried in this order: a second loader that is
         cycled from memory; a prefetcher, whose extra batches are kept for later steps; batches that
         were skipped, as on resuming; and one batch that is split over several steps. `more_follows`
-        says that the next step begins without a fetch.
+        says that the next step begins without a fetch. Where the inputs tell nothing, the step has
+        used as many batches as it had `fetches`.
         """
         if unclear := next((batch for batch in batches if batch.size is None), None):
             return None, unclear.origin
@@ -135,8 +140,12 @@ class SampleCounter:
         elif self._joins_loaders and given > totals[-1]:  # as with `itertools.cycle`
             return given, _REUSED
         # The inputs count only where each is a plain batch, and not one of several views of it.
-        if given in (0, totals[-1]) or any(each.size[0] != each.total for each in learnt):
-            return totals[-1], first.origin
+        if not given or any(each.size[0] != each.total for each in learnt):
+            used = fetches or len(batches)
+            self._unused = batches[used:]
+            return totals[used - 1], first.origin
+        if given == totals[-1]:
+            return given, first.origin
         is_new_pass = not is_one_pass and not (first.source and first.source.trains)
         if is_one_pass and given in totals and len(batches) <= _MAX_READ_AHEAD:  # or skipped
             self._unused = batches[totals.index(given) + 1 :]

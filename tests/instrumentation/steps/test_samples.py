@@ -81,3 +81,16 @@ def test_tokens_are_counted_in_each_step_where_lengths_change(slow):
     assert figures(unit="tokens")[3] == 80
     steady = range(loop()["warmup_steps"] + 1, 41)
     assert loop()["throughput"]["tokens"]["mean"] == pytest.approx(2 * sum(steady) / len(steady))
+
+
+def test_skipped_batches_are_not_counted_in_a_later_step(run):
+    net = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    for index, batch in enumerate(loader(16)):
+        if index in (3, 5, 7):
+            continue
+        views = [batch, batch + 1] if index == 12 else [batch]  # these do not show the batch size
+        sum(net(view).mean() for view in views).backward()
+        run.clock.advance(1)
+        optimizer.step()
+    assert figures() == (13, 1, 4, 4)
