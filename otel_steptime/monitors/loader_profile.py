@@ -40,15 +40,15 @@ class _CallProfiler:
     def __init__(self) -> None:
         self.times = Counter[tuple[str, ...]]()
         self.doubles = Counter[str]()  # by function of the user's: the float64 numbers it returned
+        self.events = 0
         self._stack: list[tuple[str, ...]] = [()]
-        self._events = 0
         self._since_ns = time.perf_counter_ns()
 
     def on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         names = self._stack[-1]
         self.times[names] += max(0, time.perf_counter_ns() - self._since_ns - _EVENT_NS)
-        self._events += 1
-        if self._events > _MAX_EVENTS:
+        self.events += 1
+        if self.events > _MAX_EVENTS:
             sys.setprofile(None)
         elif event == "c_call":
             module = getattr(argument, "__module__", None) or ""
@@ -90,7 +90,10 @@ def profile_batch(fetch: Callable[[], Any], indices: object) -> tuple[Any, Batch
     functions = [name for name, count in profiler.doubles.items() if count]
     is_needless = functions and not _doubles_in(batch)
     has_tensors = type(indices) is list and indices and torch_state.is_tensor(indices[0])
-    return batch, BatchProfile(calls, functions[0] if is_needless else None, bool(has_tensors))
+    is_whole = profiler.events <= _MAX_EVENTS
+    bounds_ns = (whole_ns, whole_ns + profiler.events * _EVENT_NS) if is_whole else None
+    doubles_in = functions[0] if is_needless else None
+    return batch, BatchProfile(calls, bounds_ns, doubles_in, bool(has_tensors))
 
 
 def _name_of(frame: FrameType) -> str:

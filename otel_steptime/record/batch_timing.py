@@ -17,6 +17,9 @@ class BatchProfile:
     """Says which library calls took a batch's time, and what else was wasteful in making it."""
 
     calls: dict[str, float]  # by the names of the calls, outermost first: their share of the time
+    # The batch's time without our estimate of the profiler's cost, which those are shares of, and
+    # with it. It is None if the profile ended before the batch did.
+    time_bounds_ns: tuple[int, int] | None
     double_precision_in: str | None  # a function that made float64 arrays that the batch lacks
     indices_are_tensors: bool
 

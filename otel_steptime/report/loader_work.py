@@ -82,11 +82,17 @@ class LoaderWork(NamedTuple):
     advice: str  # empty where we know of no way to make it cheaper
 
 
-def slowest_work(loop: str, totals: Totals) -> LoaderWork | None:
+def slowest_work(loop: str, totals: Totals, batch_ns: float) -> LoaderWork | None:
+    """Return the largest work in a loader whose batches usually take `batch_ns`, if it is large."""
     profile = totals.monitors.get(LOADER_PROFILE, {}).get(loop)
     if not profile:
         return None
     calls: dict[str, float] = profile["calls"]
+    if bounds_ns := profile["time_bounds_ns"]:
+        # A profile cannot tell very short calls from its own cost, so it may have missed time.
+        least_ns, most_ns = bounds_ns
+        scale = least_ns / min(max(batch_ns, least_ns), most_ns)
+        calls = {names: share * scale for names, share in calls.items()}
     shares = dict.fromkeys(_KINDS, 0.0)
     for names, share in calls.items():
         if kind := next((kind for kind in _KINDS if re.search(kind.pattern, names)), None):

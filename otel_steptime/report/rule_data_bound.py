@@ -71,7 +71,9 @@ def data_bound(loop: LoopTotals, totals: Totals) -> Iterator[Finding]:
         where = f", {duration(parts[slowest] / 1e9)} of it in {slowest[-1]}" if slowest else ""
         batch_s = loader.time_ns / loader.batches / 1e9
         evidence.append(f"The loader needs {duration(batch_s)} per batch{where}.")
-        work = slowest_work(loop.name, totals)
+        work = slowest_work(
+            loop.name, totals, (loader.time_ns - loader.core_wait_ns) / loader.batches
+        )
         if work and not (slowest and f".{slowest[-1]}." in work.evidence):  # or it is named already
             evidence.append(work.evidence)
         if line and line_share:
