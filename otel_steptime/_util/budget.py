@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -35,8 +36,10 @@ class Allowance:
         self._share = share * whole(max_overhead)
         self._max_balance_s = self._balance_s = initial_s
         self._updated_at = time.monotonic()
+        self._latest_costs_s = deque([0.0], maxlen=2)
 
     def spend(self, seconds: float) -> None:
+        self._latest_costs_s.append(seconds)
         self._refill()
         self._balance_s -= seconds
 
@@ -54,11 +57,12 @@ class Allowance:
         self._refill()
         return max(0.0, -self._balance_s / self._share)
 
-    def even_gap_s(self, cost_s: float, times: int) -> float:
-        """Return the shortest even gap at which a full allowance can pay `cost_s` that often.
+    def even_gap_s(self, times: int) -> float:
+        """Return the shortest even gap at which a full allowance can pay for the work that often.
 
         Hurrying the first of them would not bring the last one any sooner.
         """
+        cost_s = min(self._latest_costs_s)  # one high cost may be chance
         return max(0.0, cost_s - self._max_balance_s / (times - 1)) / self._share
 
     def _refill(self) -> None:

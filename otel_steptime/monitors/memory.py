@@ -63,7 +63,6 @@ class MemoryMonitor(Monitor):
         self._most_bytes = 0  # the limit, less what other jobs use
         self._room_due_s = self._workers_due_s = 0.0
         self._workers_bytes: int | None = None  # at their latest reading
-        self._workers_cost_s = 0.0  # the CPU time that it took
         self._allowance = budget.Allowance(budget.MEMORY_READINGS, run.settings.max_overhead, 0.15)
 
     @classmethod
@@ -115,13 +114,9 @@ class MemoryMonitor(Monitor):
         """
         if not self._workers or age_s < self._workers_due_s or self._allowance.wait_s():
             return None, None
-        began_s = time.thread_time()
-        found = memory_usage.workers_bytes([pid for _, pid in sorted(self._workers.items())])
-        cost_s = time.thread_time() - began_s
-        self._allowance.spend(cost_s)
-        # Spread out the readings that a finding needs. One slow reading may be chance.
-        gap_s = self._allowance.even_gap_s(min(cost_s, self._workers_cost_s), LEAST_POINTS)
-        self._workers_cost_s = cost_s
+        with self._allowance.spending():
+            found = memory_usage.workers_bytes([pid for _, pid in sorted(self._workers.items())])
+        gap_s = self._allowance.even_gap_s(LEAST_POINTS)  # the readings that a finding needs
         self._workers_due_s = age_s + max(_WORKERS_SHORTEST_S, age_s * _PER_AGE, gap_s)
         self._workers_bytes = found[0]
         return found
